@@ -1,0 +1,41 @@
+"""The command line: one module a verb. Verbs import their work when called, so that --help is quick."""
+
+import errno
+import gc
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from ..errors import OrcaError
+from . import convert, plan, verify
+from .output import printable
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(plan.plan)
+app.command()(convert.convert)
+app.command()(verify.verify)
+
+
+@app.callback(invoke_without_command=True)
+def orcasaq(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Convert FP8 mixture-of-experts releases to mixed-precision MLX builds."""
+    if show_version:
+        print(version("orcasaq"))
+        raise typer.Exit
+
+
+def main() -> None:
+    # Imports and plans make many objects that live to the end; scanning them costs a third of start-up.
+    gc.set_threshold(200_000)
+    try:
+        app(prog_name="orcasaq")
+    except (OrcaError, OSError) as error:
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = ". Free some disk space and run the same command to carry on" if full else ""
+        sys.exit(printable(f"Error: {error}{advice}"))
+    finally:
+        gc.freeze()

@@ -1,0 +1,1 @@
+model_types: [glm4_moe]

@@ -1,0 +1,2 @@
+model_types: [longcat_flash]
+split_latent: true

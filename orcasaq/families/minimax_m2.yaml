@@ -1,0 +1,2 @@
+model_types: [minimax_m2]
+linear_router: true

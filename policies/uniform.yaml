@@ -1,0 +1,2 @@
+name: uniform
+description: The base width everywhere, in groups of 64.

@@ -1,0 +1,51 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run one process a core.
+
+
+@pytest.fixture(scope="session")
+def releases(tmp_path_factory):
+    """Makes a family's tiny release once. Tests that change it use the `release` fixture's copy."""
+    import tiny
+
+    from tools.encode_fp8 import encode_release
+
+    root = tmp_path_factory.mktemp("releases")
+
+    def get(family="deepseek_v3", fp8=True):
+        floats, encoded = root / f"{family}-bf16", root / f"{family}-fp8"
+        if not floats.exists():
+            tiny.save(tiny.make_model(family), floats)
+        if fp8 and not encoded.exists():
+            encode_release(str(floats), encoded)
+        return encoded if fp8 else floats
+
+    return get
+
+
+@pytest.fixture
+def release(releases, tmp_path):
+    """A tiny FP8 DeepSeek-V3 that the test may change."""
+    return shutil.copytree(releases(), tmp_path / "release")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def cli():
+    def run(*arguments, code=0, env=None):
+        command = [sys.executable, "-m", "orcasaq", *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+        assert result.returncode == code, result.stderr
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run

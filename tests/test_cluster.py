@@ -1,0 +1,74 @@
+"""Real scheduler and worker processes on loopback."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import contents, convert
+
+from orcasaq import OrcaError
+from orcasaq.build.job import Job
+
+QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    file, processes = tmp_path / "scheduler.json", []
+
+    def start(kind, *flags):
+        command = [
+            sys.executable,
+            "-m",
+            f"distributed.cli.dask_{kind}",
+            "--scheduler-file",
+            file,
+            *QUIET,
+            *flags,
+        ]
+        processes.append(subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL))
+
+    try:
+        start("scheduler", "--port", "0")
+        for _ in range(2):
+            start("worker", "--nthreads", "1", "--no-nanny")
+        deadline = time.monotonic() + 120
+        while not (file.exists() and file.read_text().endswith("}")):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        yield json.loads(file.read_text())["address"], processes[1:]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def test_a_cluster_build_equals_a_local_one_when_a_worker_dies_midway(cluster, release, tmp_path, monkeypatch):
+    from distributed import Client
+
+    address, workers = cluster
+    with Client(address) as client:
+        client.wait_for_workers(2, timeout=120)
+    convert(release, tmp_path / "local", "4,3")
+    monkeypatch.setattr("orcasaq.build.units.UNIT_BYTES", 10_000)
+    finished, record = [], Job.finished
+
+    def kill_one(job, unit, checksums):
+        finished.append(unit)
+        if len(finished) == 5:
+            workers[0].kill()
+        record(job, unit, checksums)
+
+    monkeypatch.setattr(Job, "finished", kill_one)
+    monkeypatch.setattr("orcasaq.build.units.round_slab", None)  # No rounding happens in this process.
+    convert(release, tmp_path / "cluster", "4,3", scheduler=address)
+    assert len(finished) > 20 and workers[0].poll() is not None
+    assert contents(tmp_path / "cluster") == contents(tmp_path / "local")
+
+
+def test_a_bad_address_is_refused_before_any_output(release, out):
+    with pytest.raises(OrcaError, match="can't reach a dask scheduler"):
+        convert(release, out, scheduler="nonsense://127.0.0.1:1")
+    assert not out.exists()

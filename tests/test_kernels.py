@@ -1,0 +1,106 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orcasaq import kernels
+from orcasaq.formats import BITS, GROUP_SIZES, Encoded, NotFinite, Packed, Width
+
+WIDTHS = [Width(bits, size) for bits in BITS for size in GROUP_SIZES]
+seeded = settings(derandomize=True, deadline=None, max_examples=60)
+
+
+def awkward_matrix(dtype):
+    values = torch.randn(37, 384, generator=torch.Generator().manual_seed(0)) * torch.logspace(-8, 2, 37)[:, None]
+    values[20], values[21], values[22], values[23] = 0.0, -0.0, 0.37, -5.0
+    values[24], values[25] = values[24].abs(), -values[25].abs() - 1
+    values[26, ::50] = 300
+    values[27] = torch.tensor([-1.0, 1.0]).repeat(192)
+    return values.to(dtype)
+
+
+def encoded(values):
+    name = {torch.bfloat16: "BF16", torch.float16: "F16"}[values.dtype]
+    return Encoded.unscaled(values.view(torch.uint16).numpy(), name)
+
+
+@pytest.mark.parametrize(("dtype", "mlx_dtype"), [(torch.bfloat16, mx.bfloat16), (torch.float16, mx.float16)])
+def test_nearest_is_bit_identical_to_mlx_at_every_width(dtype, mlx_dtype):
+    values = awkward_matrix(dtype)
+    for width, ours in zip(WIDTHS, kernels.quantize(encoded(values), WIDTHS)):
+        weight, *grid = mx.quantize(
+            mx.array(values.float().numpy()).astype(mlx_dtype), width.group_size, width.bits, stream=mx.cpu
+        )
+        assert np.array_equal(ours.weight, weight), width
+        for found, wanted in zip(ours[1:], grid):
+            assert found.tobytes() == np.array(wanted.astype(mx.float32)).tobytes(), width
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("F8_E4M3", torch.float8_e4m3fn),
+        ("F8_E5M2", torch.float8_e5m2),
+        ("F16", torch.float16),
+        ("BF16", torch.bfloat16),
+    ],
+)
+def test_every_finite_code_decodes_as_in_torch_and_the_rest_are_refused(name, dtype):
+    codes = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}")
+    values = torch.from_numpy(codes).view(dtype).float().numpy()
+    finite = np.isfinite(values)
+    assert kernels.decode(Encoded.unscaled(codes[finite][None], name)).tobytes() == values[finite].tobytes()
+    for code in codes[~finite][:: max(1, (~finite).sum() // 8)]:
+        with pytest.raises(NotFinite):
+            kernels.quantize(Encoded.unscaled(np.full((1, 32), code), name), [Width(4, 32)])
+
+
+@seeded
+@given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 140), st.booleans(), st.integers(0, 99))
+def test_decode_matches_torch_for_any_shape_block_and_order(rows, columns, block, transposed, seed):
+    random = np.random.default_rng(seed)
+    codes = (random.integers(0, 127, (rows, columns)) + 128 * random.integers(0, 2, (rows, columns))).astype(np.uint8)
+    scales, blocks = (
+        random.uniform(1e-4, 2, (-(-columns // block), rows)).astype(np.float32),
+        np.arange(columns) // block,
+    )
+    expected = (
+        torch.from_numpy(codes).view(torch.float8_e4m3fn).float() * torch.from_numpy(scales[blocks].T)
+    ).bfloat16()
+    found = kernels.decode(Encoded(np.asfortranarray(codes) if transposed else codes, "F8_E4M3", scales, blocks))
+    assert np.array_equal(found, expected.float().numpy())
+
+
+@seeded
+@given(st.integers(1, 40), st.integers(1, 9), st.sampled_from(WIDTHS), st.integers(0, 99))
+def test_packed_codes_come_back_from_mlx_and_from_our_reader(rows, groups, width, seed):
+    codes = np.random.default_rng(seed).integers(0, 1 << width.bits, (rows, groups * width.group_size))
+    packed = Packed(
+        kernels.pack(codes, width.bits),
+        np.full((rows, groups), 2, np.float32),
+        np.ones((rows, groups), np.float32),
+    )
+    assert np.array_equal(mx.dequantize(*map(mx.array, packed), width.group_size, width.bits), 2 * codes + 1)
+    assert np.array_equal(kernels.dequantize(packed, width), 2 * codes + 1)
+
+
+def test_search_never_has_more_weighted_error_than_nearest():
+    values = awkward_matrix(torch.bfloat16)
+    importance = np.random.default_rng(0).lognormal(0, 1.5, 384).astype(np.float32)
+    for width in WIDTHS:
+        errors = []
+        for weighting in (None, importance):
+            restored = kernels.dequantize(kernels.quantize(encoded(values), [width], weighting)[0], width)
+            errors.append(((restored - values.double().numpy()) ** 2 * importance).sum(1))
+        assert (errors[1] <= errors[0] * 1.001).all(), width
+        assert np.median(errors[1][8:20] / errors[0][8:20]) < 0.9, width
+
+
+def test_values_that_overflow_once_scaled_are_refused():
+    matrix = Encoded(
+        np.full((1, 32), 0x7E, np.uint8), "F8_E4M3", np.full((1, 1), 1e38, np.float32), np.zeros(32, np.int64)
+    )
+    with pytest.raises(NotFinite):
+        kernels.quantize(matrix, [Width(4, 32)])

@@ -1,0 +1,1 @@
+"""Benchmarks, and the FP8 encoder for test releases."""
