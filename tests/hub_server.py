@@ -1,0 +1,164 @@
+"""The part of the Hub that uploads use, on loopback. Routes and payloads follow huggingface_hub 2.9's source."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+TOKEN = "hf_test"
+REPO = r"([\w.-]+/[\w.-]+)"
+
+
+def use_environment(variables):
+    """For a fresh process: huggingface_hub reads its address when it is imported."""
+    assert "huggingface_hub" not in sys.modules
+    os.environ.update(variables)
+
+
+def is_large(path):
+    return path.endswith((".safetensors", ".png"))
+
+
+def oid(path, data):
+    return (hashlib.sha256(data) if is_large(path) else hashlib.sha1(b"blob %d\0%b" % (len(data), data))).hexdigest()
+
+
+@dataclass
+class Repo:
+    files: dict = field(default_factory=dict)
+    private: bool = True
+    commits: int = 0
+
+    @property
+    def sha(self):
+        return f"{self.commits:040x}"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.env = {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(home / "hub"),
+            "HF_TOKEN": TOKEN,
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",  # Xet is a compiled client with a protocol and addresses of its own.
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+        self.reset()
+
+    def reset(self):
+        self.repos, self.objects, self.requests, self.received = {}, {}, [], []
+        self.before = {}  # By route: a function that runs first, and may return a reply to send in its place.
+
+
+class Handler(BaseHTTPRequestHandler):
+    ROUTES = {
+        "POST /api/validate-yaml": "validate",
+        "POST /api/repos/create": "create",
+        rf"GET /api/models/{REPO}(?:/revision/main)?": "info",
+        rf"(?:GET|HEAD) /{REPO}/resolve/(\w+)/(.+)": "download",
+        rf"POST /api/models/{REPO}/preupload/main": "preupload",
+        rf"POST /{REPO}\.git/info/lfs/objects/batch": "batch",
+        r"PUT /storage/(\w+)": "store",
+        rf"POST /api/models/{REPO}/commit/main": "commit",
+    }
+
+    def answer(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        request = f"{self.command} {unquote(urlsplit(self.path).path)}"
+        self.server.requests.append(request)
+        status, body, *headers = self.route(request)
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for key, value in [("Content-Length", len(data)), *headers]:
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    do_GET = do_HEAD = do_POST = do_PUT = answer
+
+    def route(self, request):
+        for pattern, name in self.ROUTES.items():
+            if match := re.fullmatch(pattern, request):
+                if name not in ("validate", "store") and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+                    return 401, {}, ("X-Error-Message", "Invalid credentials in Authorization header")
+                if REPO in pattern and match[1] not in self.server.repos:
+                    return 404, {}, ("X-Error-Code", "RepoNotFound")
+                interfere = self.server.before.get(name, lambda *_: None)
+                return interfere(*match.groups()) or getattr(self, name)(*match.groups())
+        return 404, {}
+
+    def validate(self):
+        return 200, {}
+
+    def create(self):
+        asked = json.loads(self.body)
+        name = f"{asked['organization']}/{asked['name']}"
+        if name in self.server.repos:
+            return 409, {"error": "You already created this model repo"}
+        self.server.repos[name] = Repo({".gitattributes": b""}, asked.get("visibility") == "private")
+        return 200, {"url": f"{self.server.url}/{name}"}
+
+    def info(self, name):
+        repo = self.server.repos[name]
+        files = [{"rfilename": path} for path in repo.files]
+        return 200, {"id": name, "sha": repo.sha, "private": repo.private, "siblings": files}
+
+    def download(self, name, revision, path):
+        data = self.server.repos[name].files[path]
+        return 200, data, ("ETag", f'"{oid(path, data)}"'), ("X-Repo-Commit", revision)
+
+    def preupload(self, name):
+        held = self.server.repos[name].files
+        files = [
+            {
+                "path": path,
+                "uploadMode": "lfs" if is_large(path) else "regular",
+                "shouldIgnore": False,
+                "oid": oid(path, held[path]) if path in held else None,
+            }
+            for path in (file["path"] for file in json.loads(self.body)["files"])
+        ]
+        return 200, {"files": files}
+
+    def batch(self, name):
+        objects = json.loads(self.body)["objects"]
+        for item in objects:
+            if item["oid"] not in self.server.objects:
+                item["actions"] = {"upload": {"href": f"{self.server.url}/storage/{item['oid']}"}}
+        return 200, {"objects": objects}
+
+    def store(self, digest):
+        self.server.received.append(digest)
+        self.server.objects[hashlib.sha256(self.body).hexdigest()] = self.body
+        return 200, {}
+
+    def commit(self, name):
+        repo = self.server.repos[name]
+        files = dict(repo.files)
+        for line in map(json.loads, self.body.splitlines()):
+            kind, value = line["key"], line["value"]
+            if kind == "header":
+                if value.get("parentCommit", repo.sha) != repo.sha:
+                    return 412, {"error": "A commit has happened since"}
+            elif kind == "deletedFile":
+                del files[value["path"]]
+            elif kind == "lfsFile":
+                files[value["path"]] = self.server.objects[value["oid"]]
+            else:
+                files[value["path"]] = base64.b64decode(value["content"])
+        repo.files, repo.commits = files, repo.commits + 1
+        return 200, {"commitUrl": f"{self.server.url}/{name}/commit/{repo.sha}", "commitOid": repo.sha}
+
+    def log_message(self, *_):
+        pass
