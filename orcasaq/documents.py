@@ -57,7 +57,7 @@ def validate(data: Any, schema: type[Model], origin: str) -> Model:
         raise OrcaError(": ".join(filter(None, (origin, place.replace("rules ", "rule "), problem)))) from error
 
 
-def parse_json(data: bytes, origin: object, kind: Any = dict) -> Any:
+def parse_json(data: bytes | str, origin: object, kind: Any = dict) -> Any:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:

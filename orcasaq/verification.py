@@ -18,7 +18,7 @@ from .formats import Encoded, Width, widen
 from .planning.layout import Layout, Tensor
 from .planning.roles import layer_of
 from .rounding import decode_slab, float_values
-from .source.checkpoint import INDEX, open_checkpoint
+from .source.checkpoint import INDEX
 from .source.slabs import Slab
 
 # Weighted and calibrated rounding trade weight error for output error, up to about twice nearest's.
@@ -67,9 +67,7 @@ def verify_build(folder: Path, source: str | Path | None = None, revision: str |
         never_loaded = not manifest and depth and (layer_of(key) or 0) >= depth
         (result.notes if never_loaded else result.problems).append(problem)
     if source is not None:
-        if manifest and manifest["source"]["name"] == source and not Path(source).exists():
-            revision = revision or manifest["source"]["revision"]
-        _compare(reader, Layout(open_checkpoint(source, revision), reader.family), result)
+        _compare(reader, Layout(reader.open_source(source, revision), reader.family), result)
     return result
 
 

@@ -19,18 +19,10 @@ from tools.encode_fp8 import encode_release
 UNDESCRIBED = ("mixtral", "olmoe", "qwen2_moe")
 
 
-def decoded_twin(release, family):
-    """transformers' own model, holding the release's weights as torch decodes them."""
-    twin = shutil.copytree(release, release.parent / f"{release.name}-twin")
-    tiny.edit_tensors(twin, tiny.decode_fp8)
-    original = tiny.make_model(family)
-    return type(original).from_pretrained(twin, config=original.config, dtype=torch.float32)
-
-
 @pytest.mark.parametrize("family", tiny.SETTINGS)
 def test_logits_match_transformers(family, releases, tmp_path):
     release = shutil.copytree(releases(family), tmp_path / "release")
-    expected = torch_logits(decoded_twin(release, family))
+    expected = torch_logits(tiny.decoded_twin(release, family))
     summary = orcasaq.convert(release, tmp_path / "out", "8,4", progress=False)
     assert "Names and shapes match" in summary["notes"][-1]
     assert any("generic rules" in note for note in summary["notes"]) == (family in UNDESCRIBED)

@@ -1,6 +1,7 @@
 """Tiny random models of every family, saved by transformers."""
 
 import json
+import shutil
 
 import torch
 import transformers
@@ -249,3 +250,11 @@ def reshard(folder, count=3):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     (folder / "model.safetensors").unlink()
     return files
+
+
+def decoded_twin(release, family):
+    """transformers' own model, holding the release's weights as torch decodes them."""
+    twin = shutil.copytree(release, release.parent / f"{release.name}-twin")
+    edit_tensors(twin, decode_fp8)
+    original = make_model(family)
+    return type(original).from_pretrained(twin, config=original.config, dtype=torch.float32)

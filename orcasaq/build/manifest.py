@@ -9,6 +9,7 @@ from zlib_ng import zlib_ng
 
 from ..documents import json_bytes, parse_json, write_atomically
 from ..errors import OrcaError
+from ..families import find_family
 from ..planning.plan import Build
 from ..planning.summary import summarize_build
 from ..source.checkpoint import CONFIG, INDEX
@@ -23,6 +24,7 @@ FORMAT = 1
 def describe_job(build: Build, rounding: str, calibration: dict[str, Any] | None) -> dict[str, Any]:
     """Everything that decides a build's bytes."""
     source, family = build.layout.source, build.layout.family
+    usual = find_family(source.config["model_type"])
     return {
         "orcasaq": version("orcasaq"),
         "source": {
@@ -34,7 +36,7 @@ def describe_job(build: Build, rounding: str, calibration: dict[str, Any] | None
         "policy": build.policy.document(),
         "rounding": rounding,
         "calibration": calibration,
-        "family": None if family.built_in else family.model_dump(mode="json", exclude_defaults=True) or None,
+        "family": None if family == usual else family.model_dump(mode="json", exclude_defaults=True),
     }
 
 

@@ -13,7 +13,7 @@ from ..errors import OrcaError
 from ..families import Family, find_family
 from ..formats import BITS, GROUP_SIZES, Packed, Width, widen
 from ..planning.layout import EXPERT, Layout, Tensor, stacked_name
-from ..source.checkpoint import open_checkpoint
+from ..source.checkpoint import Checkpoint, open_checkpoint
 from ..source.headers import Stored
 from ..source.slabs import Slab
 from .manifest import read_manifest
@@ -24,8 +24,8 @@ class BuildReader:
         self.checkpoint = open_checkpoint(build)
         self.folder = self.checkpoint.store.folder
         self.manifest = read_manifest(self.folder) if self.folder else None
-        described = self.manifest and self.manifest["family"]
-        self.family = Family(**described) if described else find_family(self.checkpoint.config["model_type"])
+        described = self.manifest["family"] if self.manifest else None
+        self.family = find_family(self.checkpoint.config["model_type"]) if described is None else Family(**described)
         quantization = self.checkpoint.config.get("quantization")
         if not isinstance(quantization, dict) or not {"bits", "group_size"} <= quantization.keys():
             raise OrcaError(
@@ -42,6 +42,12 @@ class BuildReader:
                 match = EXPERT.fullmatch(name)
                 stacked = stacked_name(match[1], match[3], match[4]) if match else name
                 self.modules[self.key(self.family.module_path(stacked))][int(match[2]) if match else 0] = stored
+
+    def open_source(self, source: str | Path, revision: str | None) -> Checkpoint:
+        """A Hub id means the revision that the build was made from, unless another is given."""
+        if self.manifest and self.manifest["source"]["name"] == source and not Path(source).exists():
+            revision = revision or self.manifest["source"]["revision"]
+        return open_checkpoint(source, revision)
 
     @staticmethod
     def key(path: str) -> str:

@@ -9,13 +9,15 @@ from typing import Annotated
 import typer
 
 from ..errors import OrcaError
-from . import convert, plan, verify
+from . import convert, evaluate, plan, publish, verify
 from .output import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(plan.plan)
 app.command()(convert.convert)
 app.command()(verify.verify)
+app.command()(publish.publish)
+app.command("eval")(evaluate.evaluate)
 
 
 @app.callback(invoke_without_command=True)

@@ -15,3 +15,4 @@ RuntimeCheck = Annotated[bool, Option(help="Ask the installed MLX runtime whethe
 Calib = Annotated[Path | None, Option(help="Calibration text (.txt, .jsonl, .json).  [default: built in]")]
 Device = Annotated[str, Option("--device", "-d", help="Where the model runs: auto, cuda, mps or cpu.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
+Text = Annotated[Path | None, Option(help="Evaluation text (.txt, .jsonl, .json).  [default: built in]")]

@@ -61,7 +61,7 @@ class Build:
         # _name_or_path is often a private path, and builds get published.
         family, config = (
             self.layout.family,
-            _without(self.layout.source.config, "quantization_config", "_name_or_path"),
+            without_keys(self.layout.source.config, "quantization_config", "_name_or_path"),
         )
         text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
         text |= {key: text[alias] for key, alias in family.setting_aliases.items() if key not in text and alias in text}
@@ -118,9 +118,9 @@ def _settings(width: Width) -> dict[str, Any]:
     return {"group_size": width.group_size, "bits": width.bits}
 
 
-def _without(section: dict[str, Any], *keys: str) -> dict[str, Any]:
+def without_keys(section: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {
-        key: _without(value, *keys) if isinstance(value, dict) else value
+        key: without_keys(value, *keys) if isinstance(value, dict) else value
         for key, value in section.items()
         if key not in keys
     }

@@ -1,0 +1,120 @@
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from helpers import IDS, convert, peak_megabytes, torch_logits
+
+from firefly_bridge.evaluation import built_candidate
+from firefly_bridge.running.measure import measure
+from firefly_bridge.running.runner import Runner
+from firefly_bridge.running.variants import Rounded, planned_candidate
+from firefly_bridge.texts import Window, make_batches
+from orcasaq import OrcaError
+from orcasaq.api import make_plan
+from orcasaq.build.reader import BuildReader
+from orcasaq.formats import Width
+from tools.synthetic import write_release
+
+BATCHES = make_batches([Window(IDS[0].tolist())])
+
+
+def logits_of(runner, candidates):
+    states = runner.sweep(candidates, BATCHES)
+    return [
+        runner.finish(candidate, state[0], BATCHES[0], True)[1].cpu().numpy()
+        for candidate, state in zip(candidates, states)
+    ]
+
+
+@pytest.mark.parametrize("family", tiny.SETTINGS)
+def test_logits_equal_a_plain_forward_pass_and_planned_weights_equal_built_ones(family, releases, tmp_path, out):
+    release = shutil.copytree(releases(family), tmp_path / "release")
+    convert(release, out, 3)
+    plan = make_plan(release, 3)
+    runner = Runner(plan.layout, "cpu")
+    assert {site.tensor.unit for site in runner.sites} >= {
+        entry.tensor.unit for entry in plan.builds[0].entries if entry.width
+    }
+    planned = planned_candidate(plan.builds[0], runner.sites, search=True)
+    source, rounded, built = logits_of(runner, [{}, planned, built_candidate(runner, BuildReader(out))])
+    np.testing.assert_allclose(source, torch_logits(tiny.decoded_twin(release, family)), atol=1e-4)
+    assert np.abs(rounded - source).max() > 0.05
+    if family != "qwen3_next":  # Its build holds norms plus one, rounded to BF16.
+        np.testing.assert_allclose(rounded, built, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["glm5_next", "glm_moe_dsa"])
+def test_candidates_measure_the_same_together_as_alone(releases, family):
+    runner = Runner.open(releases(family), "cpu")
+    sites = [site for site in runner.sites if site.linears and site.tensor.path.endswith(("o_proj", "up_proj"))]
+    candidates = [{site: Rounded((Width(3, 32),), False)} for site in sites]
+    for together, candidate in zip(logits_of(runner, candidates), candidates):
+        np.testing.assert_allclose(together, logits_of(runner, [candidate])[0], atol=1e-4)
+
+
+def test_the_unchanged_prefix_runs_once(releases):
+    runner, rows = Runner.open(releases("llama"), "cpu"), []
+    runner.layers[0].mlp.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    runner.sweep([{site: Rounded((Width(2, 32),), False)} for site in runner.layer_sites[1] if site.linears], BATCHES)
+    assert rows == [1]
+
+
+def test_padding_changes_nothing(releases):
+    plan = make_plan(releases("qwen3_next"), 3)
+    runner = Runner(plan.layout, "cpu")
+    candidate, windows = (
+        planned_candidate(plan.builds[0], runner.sites, False),
+        [Window(IDS[0].tolist()), Window(IDS[0, :9].tolist())],
+    )
+    (padded,) = measure(runner, [candidate], make_batches(windows))
+    (alone,) = measure(runner, [candidate], [batch for window in windows for batch in make_batches([window])])
+    np.testing.assert_allclose(np.concatenate(padded.kl), np.concatenate(alone.kl), atol=1e-4)
+    assert (padded.divergence, padded.perplexity) == pytest.approx((alone.divergence, alone.perplexity), rel=1e-4)
+
+
+def test_bf16_runs_every_kind_of_layer(releases):
+    runner = Runner.open(releases("glm5_next"), "cpu", "bfloat16")
+    assert (
+        np.corrcoef(
+            runner.finish({}, runner.sweep([{}], BATCHES)[0][0], BATCHES[0], True)[1].float().flatten(),
+            logits_of(Runner.open(releases("glm5_next"), "cpu"), [{}])[0].flatten(),
+        )[0, 1]
+        > 0.97
+    )
+
+
+def test_what_cant_be_measured_is_refused(release):
+    tiny.edit_config(release, model_type="kimi_k2")
+    assert len(Runner.open(release).layers) == 2
+    with pytest.raises(OrcaError, match="device tpu"):
+        Runner.open(release, "tpu")
+    tiny.edit_tensors(release, lambda tensors: {k: v for k, v in tensors.items() if k != "model.norm.weight"})
+    with pytest.raises(OrcaError, match=r"lacks norm\.weight"):
+        Runner.open(release)
+    tiny.edit_config(release, architectures=["New"])
+    with pytest.raises(OrcaError, match="has no kimi_k2"):
+        Runner.open(release)
+
+
+def test_memory_doesnt_grow_with_depth(tmp_path):
+    peaks = []
+    for layers in (2, 20):
+        folder = tmp_path / str(layers)
+        write_release(folder, layers, 8, hidden=512, inner=512)
+        tiny.save_tokenizer(folder)
+        (tmp_path / "text.txt").write_text("A short text is enough. " * 10)
+        code = f"""
+import orcasaq, firefly_bridge
+orcasaq.convert('{folder}', '{folder}-out', rounding='calibrated', calib='{tmp_path}/text.txt', runtime_check=False, device='cpu')
+firefly_bridge.evaluate('{folder}-out', '{folder}', max_tokens=256, device='cpu')
+"""
+        peaks.append(peak_megabytes(code))
+    assert peaks[1] < peaks[0] + 150  # The extra layers come to 750 MB in float32.
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_agrees_with_the_cpu(releases):
+    cuda, cpu = (logits_of(Runner.open(releases("glm5_next"), device), [{}])[0] for device in ("cuda", "cpu"))
+    np.testing.assert_allclose(cuda, cpu, atol=2e-3)
