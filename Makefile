@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_MODEL := ibm-granite/granite-3.1-1b-a400m-instruct
 
-.PHONY: setup test lint demo benchmark
+.PHONY: setup test test-real lint demo benchmark
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
@@ -12,6 +12,9 @@ setup: .venv/installed
 
 test: setup
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-real: setup
+	$(BIN)/pytest -q -m real
 
 lint: setup
 	$(BIN)/ruff check .

@@ -71,8 +71,8 @@ class Calibrator:
                 weights = torch.stack([linear.weight for linear in site.linears[stack]]).float()
                 for output, width, fits in zip(outputs, widths, zip(*(each.result() for each in jobs))):
                     scales, biases = np.stack([fit.scales for fit in fits]), np.stack([fit.biases for fit in fits])
-                    grid = (torch.from_numpy(values).to(device) for values in (scales, biases))
-                    codes = round_with_feedback(weights, *grid, width.bits, shape).flatten(0, 1).cpu().numpy()
+                    steps, offsets = (torch.from_numpy(values).to(device) for values in (scales, biases))
+                    codes = round_with_feedback(weights, steps, offsets, width.bits, shape).flatten(0, 1).cpu().numpy()
                     packed = Packed(
                         kernels.pack(codes, width.bits), scales.reshape(len(codes), -1), biases.reshape(len(codes), -1)
                     )

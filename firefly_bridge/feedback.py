@@ -49,7 +49,7 @@ def curvature(hessians: Tensor) -> Curvature:
     backward = importance.argsort(dim=1, stable=True)  # The most important columns are rounded first.
     ordered = torch.stack([matrix[order][:, order] for matrix, order in zip(hessians, backward)])
     diagonal = ordered.diagonal(dim1=1, dim2=2)
-    diagonal.mul_(1 + DAMPING).add_(DAMPING * diagonal.median(dim=1, keepdim=True).values)
+    diagonal += DAMPING * (diagonal + diagonal.median(dim=1, keepdim=True).values)
     # With H = U Uᵀ and U upper triangular, a column's target is its weights plus earlier errors times U's column.
     factor = torch.linalg.cholesky(ordered).flip(1, 2)
     return Curvature(importance, backward.flip(1), (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous())

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import OrcaError, needs_extra
+from .errors import OrcaError, naming_extras
 from .families import find_family
 from .formats import BITS
 from .planning.layout import Layout
@@ -79,12 +79,12 @@ def convert(
     folder, store, search = Path(out).expanduser(), planned.layout.source.store, rounding != "nearest"
     calibrator = None
     if rounding == "calibrated":
-        with needs_extra("audit"):
+        with naming_extras():
             from firefly_bridge.calibrate import Calibrator
         calibrator = Calibrator(planned, calib, device)
     with ExitStack() as stack:
         if scheduler:
-            with needs_extra("cluster"):
+            with naming_extras():
                 from .build.cluster import cluster_workers
             workers = stack.enter_context(cluster_workers(scheduler, store, search, folder))
         job = stack.enter_context(open_job(planned, folder, rounding, calibrator.description if calibrator else None))

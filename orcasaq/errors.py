@@ -1,9 +1,17 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_EXTRAS = {"distributed": "cluster"} | dict.fromkeys(
+    ("torch", "torchao", "transformers", "safetensors", "scipy", "matplotlib", "jinja2"), "audit"
+)
+
 
 class OrcaError(Exception):
     """Bad input or a refused job. The message names the cause and is meant for the user."""
+
+
+class OverBudget(OrcaError):
+    """More measurements than the user allowed. As in Firefly, the exit code is 2."""
 
 
 def some(names: Iterable[object], shown: int = 3) -> str:
@@ -14,8 +22,12 @@ def some(names: Iterable[object], shown: int = 3) -> str:
 
 
 @contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
+def naming_extras() -> Iterator[None]:
+    """Turns a missing optional package into advice."""
     try:
         yield
     except ModuleNotFoundError as error:
+        extra = _EXTRAS.get((error.name or "").partition(".")[0])
+        if not extra:
+            raise
         raise OrcaError(f"this needs {error.name}: install OrcaSAQ with its `{extra}` extra") from error

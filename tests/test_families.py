@@ -14,7 +14,7 @@ from mlx_lm.utils import _get_classes
 from safetensors.torch import load_file, save_file
 
 import orcasaq
-from tools.encode_fp8 import encode_release
+from tools.encode_fp8 import decode_fp8, encode_release
 
 UNDESCRIBED = ("mixtral", "olmoe", "qwen2_moe")
 
@@ -98,7 +98,7 @@ def test_logits_match_the_runtimes_float_load_where_transformers_lacks_the_famil
     (floats / "config.json").write_text(json.dumps(config))
     save_file(tensors, floats / "model.safetensors")
     encode_release(str(floats), tmp_path / "release")
-    save_file(tiny.decode_fp8(load_file(tmp_path / "release/model.safetensors")), floats / "model.safetensors")
+    save_file(decode_fp8(load_file(tmp_path / "release/model.safetensors")), floats / "model.safetensors")
     orcasaq.convert(tmp_path / "release", out, "8,4", progress=False)
     assert typical_error(mlx_logits(out / "8bit"), mlx_logits(floats)) < 0.025
     assert config_of(out / "4bit")["quantization"]["model.layers.1.mlp.switch_mlp.down_proj"]["bits"] == 5

@@ -107,7 +107,8 @@ def test_memory_doesnt_grow_with_depth(tmp_path):
         (tmp_path / "text.txt").write_text("A short text is enough. " * 10)
         code = f"""
 import orcasaq, firefly_bridge
-orcasaq.convert('{folder}', '{folder}-out', rounding='calibrated', calib='{tmp_path}/text.txt', runtime_check=False, device='cpu')
+orcasaq.convert('{folder}', '{folder}-out', rounding='calibrated', calib='{tmp_path}/text.txt', 
+                runtime_check=False, device='cpu')
 firefly_bridge.evaluate('{folder}-out', '{folder}', max_tokens=256, device='cpu')
 """
         peaks.append(peak_megabytes(code))

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tools.encode_fp8 import expand
+from tools.encode_fp8 import decode_fp8
 
 EXPERTS = 12  # More than ten, so that ordering experts as text shows.
 BASE = {
@@ -229,16 +229,6 @@ def edit_tensors(folder, change):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def decode_fp8(tensors, block=(128, 128)):
-    return {
-        name: (value.float() * expand(tensors[f"{name}_scale_inv"].float(), block, value.shape)).bfloat16()
-        if value.dtype == torch.float8_e4m3fn
-        else value
-        for name, value in tensors.items()
-        if not name.endswith("_scale_inv")
-    }
 
 
 def reshard(folder, count=3):

@@ -39,6 +39,17 @@ def encode(
     return codes.to(torch.float8_e4m3fn), scale
 
 
+def decode_fp8(tensors: dict[str, torch.Tensor], block: tuple[int, int] = (128, 128)) -> dict[str, torch.Tensor]:
+    """A shard in BF16, as torch decodes it."""
+    return {
+        name: (value.float() * expand(tensors[f"{name}_scale_inv"].float(), block, value.shape)).bfloat16()
+        if value.dtype == torch.float8_e4m3fn
+        else value
+        for name, value in tensors.items()
+        if not name.endswith("_scale_inv")
+    }
+
+
 def is_encoded(name: str, weight: torch.Tensor) -> bool:
     """Real releases encode attention and MLP matrices, and leave the rest."""
     return weight.ndim >= 2 and not _KEPT.search(name)

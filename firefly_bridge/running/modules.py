@@ -1,5 +1,6 @@
 """Stand-ins that make every matrix, routed experts included, an nn.Linear that can be watched and swapped."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -8,11 +9,18 @@ from torch import Tensor, nn
 Observer = Callable[["Linear", Tensor, Tensor | None, Tensor | None], None]
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# oneDNN keeps a workspace for each of its last 1,024 shapes, and experts seldom repeat one: that is gigabytes.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "16")
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch sends float32 to MKL, which leaves AVX-512 unused on AMD. oneDNN is twice as fast there."""
-    if _ONEDNN and type(weight) is Tensor and weight.is_cpu and rows.dtype == weight.dtype == torch.float32:
+    """torch sends float32 to MKL, which leaves AVX-512 unused on AMD. oneDNN is twice as fast there.
+
+    A few rows stay with torch: over so few, one flipped int8 activation moves a score away from Firefly's.
+    """
+    plain = type(weight) is Tensor and weight.is_cpu and rows.dtype == weight.dtype == torch.float32
+    if _ONEDNN and plain and rows.numel() > 32 * rows.shape[-1]:
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return nn.functional.linear(rows, weight, bias)
 

@@ -79,10 +79,13 @@ class Runner:
             for index, candidate in enumerate(candidates):
                 groups[tuple(candidate.get(site, SOURCE) for site in sites)][id(states[index])].append(index)
             for sharers in self._holding_each(sites, groups):
-                advanced = self._advance(number, [states[indices[0]] for indices in sharers.values()], batches)
-                for indices, state in zip(sharers.values(), advanced):
-                    for index in indices:
-                        states[index] = state
+                # A shared prefix runs alone, so that its last bits don't depend on what else is being measured.
+                shared = [[indices] for indices in sharers.values() if len(indices) > 1]
+                for together in (*shared, [indices for indices in sharers.values() if len(indices) == 1]):
+                    advanced = self._advance(number, [states[indices[0]] for indices in together], batches)
+                    for indices, state in zip(together, advanced):
+                        for index in indices:
+                            states[index] = state
             self._release(self.layer_sites[number])
             tick()
         return states

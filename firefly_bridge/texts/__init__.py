@@ -61,9 +61,10 @@ def read_corpus(file: str | Path) -> Corpus:
         lines = {f"{path}, line {n}": line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
         samples = [_sample(parse_json(line, place, object), place) for place, line in lines.items()]
     elif path.suffix.lower() == ".json":
-        items = parse_json(text, path, dict | list)
+        items = parse_json(text, path, (dict, list))
         if isinstance(items, dict):
-            items, max_length = items.get("texts", items.get("chat")), items.get("max_length")
+            max_length = items.get("max_length")
+            items = items.get("texts", items.get("chat"))
         if not isinstance(items, list):
             raise OrcaError(f'{path} must be a list of texts, or an object with a "texts" or "chat" list')
         if max_length is not None and not (type(max_length) is int and 0 < max_length <= 32768):
@@ -71,7 +72,7 @@ def read_corpus(file: str | Path) -> Corpus:
         samples = [_sample(item, f"{path}, item {n}") for n, item in enumerate(items, 1)]
     else:
         samples = [text.strip()]
-    samples = [sample for sample in samples if "".join(sample).strip()]
+    samples = [sample for sample in samples if plain(sample).strip()]
     if not samples:
         raise OrcaError(f"{path} holds no text")
     name = "built-in" if path in (CALIBRATION, EVALUATION) else path.name
@@ -82,7 +83,7 @@ def cut_windows(corpus: Corpus, tokenizer: Any, length: int, max_tokens: int) ->
     """Up to `max_tokens` in windows of at most `length`, taking from every passage before taking more from any."""
     if max_tokens < 2:
         raise OrcaError(f"at least 2 tokens are needed, not {max_tokens}")
-    texts = [sample if isinstance(sample, str) else "\n".join(sample) for sample in corpus.samples]
+    texts = list(map(plain, corpus.samples))
     passages = [text[n : n + _PASSAGE_CHARACTERS] for text in texts for n in range(0, len(text), _PASSAGE_CHARACTERS)]
     opening = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
     room = max(1, min(length, corpus.max_length or length) - len(opening))
@@ -120,6 +121,10 @@ def make_batches(
         scored = attended & (torch.arange(longest) >= torch.tensor([[window.first_scored] for window in chosen]))
         batches.append(Batch(ids, attended, attended | count_padding, scored))
     return batches
+
+
+def plain(sample: str | Chat) -> str:
+    return sample if isinstance(sample, str) else "\n".join(sample)
 
 
 def count_tokens(batches: Sequence[Batch]) -> int:

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from ..errors import OrcaError
-from . import convert, evaluate, plan, publish, verify
+from ..errors import OrcaError, OverBudget, naming_extras
+from . import audit, convert, evaluate, plan, publish, recipes, verify
 from .output import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +18,8 @@ app.command()(convert.convert)
 app.command()(verify.verify)
 app.command()(publish.publish)
 app.command("eval")(evaluate.evaluate)
+app.command()(audit.audit)
+app.add_typer(recipes.app, name="firefly")
 
 
 @app.callback(invoke_without_command=True)
@@ -34,10 +36,12 @@ def main() -> None:
     # Imports and plans make many objects that live to the end; scanning them costs a third of start-up.
     gc.set_threshold(200_000)
     try:
-        app(prog_name="orcasaq")
+        with naming_extras():
+            app(prog_name="orcasaq")
     except (OrcaError, OSError) as error:
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
         advice = ". Free some disk space and run the same command to carry on" if full else ""
-        sys.exit(printable(f"Error: {error}{advice}"))
+        print(printable(f"Error: {error}{advice}"), file=sys.stderr)
+        sys.exit(2 if isinstance(error, OverBudget) else 1)
     finally:
         gc.freeze()

@@ -3,7 +3,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..errors import needs_extra
 from . import options
 from .output import print_json, print_table, say, size
 
@@ -18,8 +17,7 @@ def evaluate(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure perplexity, KL and top-1 agreement against the source."""
-    with needs_extra("audit"):
-        from firefly_bridge import evaluate
+    from firefly_bridge import evaluate
 
     results = evaluate(builds, source, text, max_tokens=max_tokens, revision=revision, device=device)
     if as_json:

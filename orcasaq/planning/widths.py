@@ -83,14 +83,18 @@ class Selection:
         width = self.policy.width(rules, base)
         if width is None:
             return Entry(tensor, None, "kept float by the policy")
-        columns = tensor.shape[-1]
-        fitting = [size for size in GROUP_SIZES if size <= width.group_size and columns % size == 0]
-        if not fitting or not tensor.size:
+        fitted, columns = narrowed(tensor, width), tensor.shape[-1]
+        if fitted is None:
             return Entry(tensor, None, f"no group size divides its input width of {columns}")
-        if fitting[-1] < width.group_size:
-            remark = f"groups of {width.group_size} don't divide its input width of {columns}"
-            return Entry(tensor, Width(width.bits, fitting[-1]), remark)
+        if fitted != width:
+            return Entry(tensor, fitted, f"groups of {width.group_size} don't divide its input width of {columns}")
         return Entry(tensor, width)
+
+
+def narrowed(tensor: Tensor, width: Width) -> Width | None:
+    """With the largest group, no larger than asked for, that divides the tensor's rows."""
+    sizes = [size for size in GROUP_SIZES if size <= width.group_size and tensor.shape[-1] % size == 0]
+    return Width(width.bits, sizes[-1]) if sizes and tensor.size else None
 
 
 def fused_groups(layout: Layout, entries: tuple[Entry, ...]) -> dict[str, list[Entry]]:

@@ -130,7 +130,7 @@ def _recipe(build: Finished) -> Iterator[str]:
         )
     documents = {"policy": None if _is_built_in(policy) else policy, "family": manifest["family"]}
     for kind, document in documents.items():
-        if document:
+        if document is not None:
             yield f"Save this as `{kind}.yaml`:"
             yield code_block("yaml", yaml.safe_dump(document, sort_keys=False))
     yield "To rebuild it:"
@@ -145,7 +145,7 @@ def _rebuild_command(build: Finished) -> str:
         "--out": f"{build.bits}bit",
         "--bits": str(build.bits),
         "--policy": policy["name"] if _is_built_in(policy) else "policy.yaml",
-        "--family": manifest["family"] and "family.yaml",
+        "--family": manifest["family"] is not None and "family.yaml",
         "--rounding": manifest["rounding"],
         "--calib": calibration and calibration["name"] != "built-in" and calibration["name"],
     }

@@ -1,0 +1,1 @@
+"""Firefly's recipe and diagnosis tools, as thin layers over the runner and its measurement."""

@@ -1,0 +1,57 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..errors import some
+from . import options
+from .output import print_table, say, size
+
+
+def audit(
+    source: options.Source,
+    out: Annotated[Path, Option("--out", "-o", help="The folder for policy.yaml and the reports.")],
+    bits: Annotated[int | None, Option(help="The base width.  [default: 4]")] = None,
+    policy: options.Policy = None,
+    rounding: Annotated[str, Option(help="search or nearest.")] = "search",
+    calib: options.Calib = None,
+    text: options.Text = None,
+    target_size: Annotated[str | None, Option(help="Fit to a size such as 96GB, not to the policy's own.")] = None,
+    scheme: Annotated[str | None, Option(help="Measure a torchao kernel instead: w8a8, int8wo or int4wo.")] = None,
+    max_tokens: Annotated[int, Option(help="Calibration tokens for each unit.")] = 1536,
+    max_measurements: Annotated[int, Option(min=0, help="Merge layers to stay within this; 0 is no limit.")] = 0,
+    family: options.Family = None,
+    revision: options.Revision = None,
+    device: options.Device = "auto",
+) -> None:
+    """Test the role policy against measured sensitivity, and fit a better one."""
+    from firefly_bridge import audit
+
+    report = audit(
+        source,
+        out,
+        bits,
+        policy,
+        rounding,
+        calib=calib,
+        text=text,
+        target_size=target_size,
+        scheme=scheme,
+        max_tokens=max_tokens,
+        max_measurements=max_measurements,
+        family=family,
+        revision=revision,
+        device=device,
+    )
+    print_table(
+        ("Claim", "Verdict", "Evidence"), [(row["claim"], row["verdict"], row["reason"]) for row in report["verdicts"]]
+    )
+    if report["frontier"]:
+        rows = [
+            (row["policy"], row["bits"], size(row["tensor_bytes"]), f"{row['kl']:.4f}") for row in report["frontier"]
+        ]
+        print_table(("Policy", "Base", "Size", "KL"), rows)
+    if report["skipped"]:
+        say(f"Not measured, with reasons in the report: {some(row['module'] for row in report['skipped'])}")
+    say(report["conclusion"])
+    say(f"Open {out / 'report.html'}. To build: orcasaq convert SRC -o OUT --policy {out / 'policy.yaml'}")

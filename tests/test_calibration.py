@@ -1,0 +1,74 @@
+import pytest
+import tiny
+import torch
+from helpers import contents, convert, mlx_logits, mlx_tensors
+
+import orcasaq
+from firefly_bridge import calibrate, evaluate, feedback
+
+
+@pytest.fixture(autouse=True)
+def short_text(monkeypatch):
+    monkeypatch.setattr(calibrate, "MAX_TOKENS", 3000)
+
+
+@pytest.mark.parametrize("family", ["glm5_next", "qwen3_vl_moe"])
+def test_calibrated_beats_search_beats_nearest_and_loads(releases, tmp_path, family):
+    builds = [tmp_path / rounding for rounding in ("calibrated", "search", "nearest")]
+    for build in builds:
+        convert(releases(family), build, 3, rounding=build.name)
+    errors = [result["kl_mean"] for result in evaluate(builds, releases(family), max_tokens=2000, progress=False)]
+    assert errors[0] < errors[1] < errors[2]
+    assert mlx_logits(builds[0]).shape == (1, 24, 320)
+    orcasaq.verify(builds[0], releases(family))
+
+
+def test_feedback_equals_the_textbook_recursion():
+    torch.manual_seed(0)
+    inputs, weights = torch.randn(500, 96) @ torch.randn(96, 96), torch.randn(8, 96)
+    moment, scales, biases = inputs.T @ inputs / 500, torch.full((8, 3), 0.4), torch.full((8, 3), -3.0)
+    shape = feedback.curvature(moment[None])
+    codes = feedback.round_with_feedback(weights[None], scales[None], biases[None], 4, shape)[0]
+    diagonal = moment.diagonal()
+    inverse = torch.linalg.inv((moment + feedback.DAMPING * (diagonal + diagonal.median()).diag()).double())
+    remaining = weights.double()
+    for column in diagonal.argsort(descending=True):
+        code = ((remaining[:, column] + 3) / 0.4).round().clamp(0, 15)
+        assert torch.equal(code.float(), codes[:, column])
+        remaining -= torch.outer(remaining[:, column] - (code * 0.4 - 3), inverse[column] / inverse[column, column])
+        inverse -= torch.outer(inverse[column], inverse[column]) / inverse[column, column]
+
+
+def test_an_expert_that_no_token_reaches_gets_the_data_free_fit(release, tmp_path):
+    tiny.edit_tensors(
+        release, lambda tensors: tensors["model.layers.1.mlp.gate.e_score_correction_bias"][5].fill_(-100) is None
+    )
+    for rounding in ("calibrated", "search"):
+        convert(release, tmp_path / rounding, rounding=rounding)
+    for projection in ("up", "down"):
+        calibrated, search = (
+            mlx_tensors(tmp_path / rounding)[f"model.layers.1.mlp.switch_mlp.{projection}_proj.weight"]
+            for rounding in ("calibrated", "search")
+        )
+        assert [n for n in range(12) if (calibrated[n] == search[n]).all()] == [5]
+
+
+def test_several_widths_resume_to_the_same_bytes(release, tmp_path, out, monkeypatch):
+    for bits in (4, 2):
+        convert(release, tmp_path / "alone" / f"{bits}bit", bits, rounding="calibrated")
+    layers, real = [], calibrate.Calibrator._round
+
+    def interrupted(self, siblings, *rest):
+        layers.append(siblings[0].tensor.layer)
+        if layers.count(1) == 3 and layers[-1] == 1:
+            raise KeyboardInterrupt
+        real(self, siblings, *rest)
+
+    monkeypatch.setattr(calibrate.Calibrator, "_round", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        convert(release, out, "4,2", rounding="calibrated")
+    before = len(layers)
+    convert(release, out, "4,2", rounding="calibrated")
+    assert set(layers[before:]) == {1}
+    assert contents(out) == contents(tmp_path / "alone")
+    orcasaq.verify(out, release)
