@@ -33,24 +33,27 @@ def evaluate(
     max_tokens: int = MAX_TOKENS,
     revision: str | None = None,
     device: str = "auto",
+    dtype: str = "auto",
     progress: bool = True,
 ) -> list[dict[str, Any]]:
     """One result for each build. Those of OrcaSAQ's builds are also saved beside them, for the model card."""
     given = [builds] if isinstance(builds, str | Path) else builds
     readers = {folder: BuildReader(folder) for build in given for folder in find_builds(build)}
     corpus, first = texts.read_corpus(text or texts.EVALUATION), next(iter(readers.values()))
-    runner = Runner(Layout(first.open_source(source, revision), first.family), device)
+    runner = Runner(Layout(first.open_source(source, revision), first.family), device, dtype)
     for folder, reader in readers.items():
+        if reader.manifest and reader.manifest["source"]["fingerprint"] != runner.layout.source.fingerprint:
+            raise OrcaError(f"{folder} was not made from this source: its own is {reader.manifest['source']['name']}")
         if reader.manifest and (reader.manifest["calibration"] or {}).get("sha256") == corpus.sha256:
             raise OrcaError(f"{folder} was calibrated on this same text, so the result would flatter it")
     batches = texts.make_batches(texts.cut_windows(corpus, runner.tokenizer, WINDOW, max_tokens))
     candidates = [built_candidate(runner, reader) for reader in readers.values()]
-    for (folder, reader), candidate in zip(readers.items(), candidates):
-        for site in (site for site in runner.outer_sites if site in candidate and reader.manifest):
-            if not (reader.width(site.tensor) or site.tensor.add_one):
-                raise OrcaError(f"{folder} was not made from this source: {site.tensor.name} differs")
     reference, *measured = measure(runner, [{}, *candidates], batches, label="Evaluating" if progress else None)
-    about = {"format": 1, "text": {"name": corpus.name, "tokens": texts.count_tokens(batches)}}
+    about = {
+        "format": 1,
+        "dtype": runner.dtype_name,
+        "text": {"name": corpus.name, "tokens": texts.count_tokens(batches)},
+    }
     results = {
         folder: about | {"tensor_bytes": reader.tensor_bytes} | statistics(measurement, reference)
         for (folder, reader), measurement in zip(readers.items(), measured)

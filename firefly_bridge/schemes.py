@@ -97,6 +97,8 @@ def _trial(scheme: Torchao, shape: tuple[int, int], dtype: torch.dtype, device: 
         if not hasattr(weight, "__tensor_flatten__"):  # torchao skips these in silence.
             return f"groups of {scheme.group_size} don't divide its input width of {shape[1]}"
         nn.functional.linear(torch.ones(1, shape[1], dtype=dtype, device=device), weight)
+    except torch.OutOfMemoryError:
+        raise
     except (AssertionError, RuntimeError, ValueError, ImportError) as error:
         return f"torchao refuses a {dtype} matrix of {list(shape)}: {str(error).strip().partition(chr(10))[0]}"
     return sum(getattr(weight, name).nbytes for name in weight.__tensor_flatten__()[0])

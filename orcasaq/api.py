@@ -1,5 +1,6 @@
 """The Python interface. Each function is one verb of the command line."""
 
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -7,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import OrcaError, naming_extras
+from .errors import OrcaError, naming_extras, printable, some
 from .families import find_family
 from .formats import BITS
 from .planning.layout import Layout
@@ -76,6 +77,8 @@ def convert(
         from .build.units import make_routes
 
         planned = checking.result()
+    if progress:
+        print(printable("\n".join(planned.notes)), file=sys.stderr)
     folder, store, search = Path(out).expanduser(), planned.layout.source.store, rounding != "nearest"
     calibrator = None
     if rounding == "calibrated":
@@ -136,13 +139,15 @@ def make_plan(
         not (family or layout.family.built_in)
         and f"No family describes {checkpoint.config['model_type']}, so generic rules apply.",
         stop_token_note(checkpoint, side_files),
+        layout.family.note,
+        *(f"Dropped {some(names, 1)}: {reason}." for reason, names in layout.dropped.items()),
     ]
-    return Plan(layout, tuple(builds), side_files, tuple(note for note in notes if note))
+    return Plan(layout, tuple(builds), side_files, tuple(note for note in notes if note), layout.family.runtimes[0])
 
 
 def _checked(planned: Plan, runtime_check: bool) -> Plan:
-    note = check_loading(planned.builds) if runtime_check else "Loading is unchecked, as asked."
-    return replace(planned, notes=(*planned.notes, note))
+    runtime, note = check_loading(planned.builds) if runtime_check else (None, "Loading is unchecked, as asked.")
+    return replace(planned, notes=(*planned.notes, note), runtime=runtime or planned.runtime)
 
 
 def _base_widths(bits: int | str | Iterable[int] | None, policy: Policy) -> list[int]:

@@ -1,5 +1,6 @@
 """Reading and writing the small JSON and YAML files that describe models, policies and builds."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -20,7 +21,9 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.BaseLoader):
+    """Every scalar stays text for the schema to read. YAML's own guesses make 1:10 seventy, and 010 eight."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -71,8 +74,12 @@ def json_bytes(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
 def write_atomically(path: Path, data: bytes) -> None:
-    """After a kill or a power cut, the file is whole or absent."""
+    """After a kill, the file is whole or absent."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     with draft.open("wb") as file:

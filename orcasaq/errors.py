@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,10 @@ class OrcaError(Exception):
 
 class OverBudget(OrcaError):
     """More measurements than the user allowed. As in Firefly, the exit code is 2."""
+
+
+def printable(text: object) -> str:
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def some(names: Iterable[object], shown: int = 3) -> str:

@@ -16,7 +16,7 @@ from .build.run import default_threads
 from .errors import OrcaError, some
 from .formats import Encoded, Width, widen
 from .planning.layout import Layout, Tensor
-from .planning.roles import layer_of
+from .planning.roles import LINEAR_ROLES, layer_of
 from .rounding import decode_slab, float_values
 from .source.checkpoint import INDEX
 from .source.slabs import Slab
@@ -117,11 +117,13 @@ def _override_problems(reader: BuildReader) -> Iterator[tuple[str, str]]:
 
 def _compare(reader: BuildReader, layout: Layout, result: Verification) -> None:
     found = {tensor: reader.counterparts(layout, tensor) for tensor in layout.tensors}
-    if absent := [tensor.name for tensor, forms in found.items() if not forms]:
-        # Other tools drop vision towers and store fused siblings.
-        (result.problems if reader.manifest or len(absent) == len(found) else result.notes).append(
-            f"the build has nothing under the name of {some(absent)}"
-        )
+    if not reader.manifest and layout.family.zero_centered_norms:  # Other tools store these as the runtime holds them.
+        found |= {tensor: [] for tensor in found if "norm" in tensor.name or "conv" in tensor.name}
+    absent = [tensor for tensor, forms in found.items() if not forms]
+    if lost := [tensor.name for tensor in absent if reader.manifest or _is_essential(reader, layout, tensor)]:
+        result.problems.append(f"the build lacks {some(lost)}")
+    elif absent:
+        result.notes.append(f"Not compared, as other tools drop or reshape them: {some(each.name for each in absent)}.")
 
     def check(tensor: Tensor) -> str | None:
         try:
@@ -143,6 +145,11 @@ def _compare(reader: BuildReader, layout: Layout, result: Verification) -> None:
         result.problems += filter(
             None, pool.map(check, [form for forms in found.values() for form in forms if form.size])
         )
+
+
+def _is_essential(reader: BuildReader, layout: Layout, tensor: Tensor) -> bool:
+    fused = reader.key(layout.family.fused_path(tensor.path)) in reader.modules
+    return tensor.is_matrix and tensor.role in LINEAR_ROLES and not fused and not layout.is_mtp(tensor.name)
 
 
 def _copy_fault(layout: Layout, tensor: Tensor, slab: Slab, values: np.ndarray) -> str | None:

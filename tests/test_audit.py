@@ -133,3 +133,10 @@ def test_every_planned_unit_has_a_score_or_a_reason(release, out):
     report = audit(release, out, **QUICK | {"max_tokens": 64})
     assert len(report["units"]) == 8 and all(unit["kl"] > 0 for unit in report["units"])
     assert [row["module"] for row in report["skipped"]] == ["model.layers.0.extra"]
+
+
+def test_evaluation_text_that_the_fit_saw_is_refused(release, tmp_path, out):
+    (tmp_path / "a.txt").write_text(text := "One sentence that is long enough to be told apart. And more.")
+    (tmp_path / "b.txt").write_text(f"{text} Extra.")
+    with pytest.raises(OrcaError, match="overlap"):
+        audit(release, out, calib=tmp_path / "a.txt", text=tmp_path / "b.txt")

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -100,6 +101,9 @@ def test_a_folder_as_people_really_have_it_converts_the_same(release, tmp_path):
         "._tokenizer.json",
         "consolidated.safetensors",
         "token.txt",
+        "wandb_config.json",
+        "license_key.txt",
+        "notes.model",
         "notes.py",
         "original/model.safetensors",
     ):
@@ -152,3 +156,23 @@ def test_fuzzed_headers_are_refused_or_read_as_safetensors_reads_them(tmp_path, 
         assert {tensor.name: list(tensor.shape) for tensor in found} == {
             name: reference.get_slice(name).get_shape() for name in reference.offset_keys()
         }
+
+
+def test_a_missing_layer(release):
+    tiny.edit_tensors(release, lambda tensors: {k: v for k, v in tensors.items() if "layers.1." not in k})
+    with pytest.raises(OrcaError, match="layer 1 of 2 is missing"):
+        plan(release)
+
+
+def test_only_the_language_models_extra_layers_are_dropped(release):
+    extra = ("speech_encoder.layers.5.norm.weight", "model.altup.correct_output_scale", "model.layers.2.enorm.weight")
+    tiny.edit_tensors(release, lambda tensors: tensors | {name: torch.ones(4) for name in extra})
+    assert [dropped["tensors"] for dropped in plan(release)["dropped"]] == [["model.layers.2.enorm.weight"]]
+
+
+def test_shards_numbered_without_padding_need_no_index(release):
+    expected = plan(release)["builds"]
+    for file in set(tiny.reshard(release, 12).values()):
+        (release / file).rename(release / re.sub("-0+", "-", file))
+    (release / INDEX).unlink()
+    assert plan(release)["builds"] == expected

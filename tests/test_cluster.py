@@ -8,7 +8,7 @@ import time
 import pytest
 from helpers import contents, convert
 
-from orcasaq import OrcaError
+from orcasaq import OrcaError, verify
 from orcasaq.build.job import Job
 
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -72,3 +72,19 @@ def test_a_bad_address_is_refused_before_any_output(release, out):
     with pytest.raises(OrcaError, match="can't reach a dask scheduler"):
         convert(release, out, scheduler="nonsense://127.0.0.1:1")
     assert not out.exists()
+
+
+def test_a_job_that_loses_every_worker_stops_and_can_be_resumed(cluster, release, out, monkeypatch):
+    address, workers = cluster
+
+    def kill_all(*_):
+        monkeypatch.setattr("orcasaq.build.cluster.WORKER_WAIT_SECONDS", 1)
+        for worker in workers:
+            worker.kill()
+
+    with monkeypatch.context() as patch, pytest.raises(OrcaError, match="no worker"):
+        patch.setattr("orcasaq.build.units.UNIT_BYTES", 10_000)
+        patch.setattr(Job, "finished", kill_all)
+        convert(release, out, scheduler=address)
+    convert(release, out)
+    assert verify(out)[0].ok

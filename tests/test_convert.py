@@ -39,7 +39,6 @@ def test_bytes_dont_depend_on_threads_slabs_or_other_widths(release, tmp_path, m
 def test_the_source_is_read_once_for_all_widths(release, out, monkeypatch):
     read, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda fd, size, at: read.append(size) or pread(fd, size, at))
-    monkeypatch.setattr("orcasaq.source.checkpoint._SAMPLES", 1)
     convert(release, out, "6,4,3,2")
     assert sum(read) < 1.05 * sum(map(len, contents(release).values()))
 

@@ -59,7 +59,8 @@ def test_several_builds_in_one_table_with_intervals(release, out, cli):
 
 def test_another_source_is_refused(release, out):
     convert(release, out)
-    tiny.edit_tensors(release, lambda tensors: tensors | {"model.norm.weight": tensors["model.norm.weight"] * 2})
+    tuned = "model.layers.1.self_attn.o_proj.weight_scale_inv"
+    tiny.edit_tensors(release, lambda tensors: tensors | {tuned: tensors[tuned] * 1.01})
     with pytest.raises(OrcaError, match="not made from this source"):
         evaluate(out, release)
 
@@ -98,3 +99,12 @@ def test_the_built_in_texts_share_nothing():
         "\n".join(texts.read_corpus(path).samples) for path in (texts.CALIBRATION, texts.EVALUATION)
     )
     assert not any(evaluation[n : n + 80] in calibration for n in range(0, len(evaluation) - 80, 40))
+
+
+def test_windows_come_from_all_over_a_file(releases):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(releases())
+    corpus = texts.Corpus("file", "", [f"{n:03}" + "." * 20 for n in range(19)])
+    starts = [int(tokenizer.decode(window.ids[:3])) for window in texts.cut_windows(corpus, tokenizer, 8, 80)]
+    assert starts == [0, 1, 3, 5, 7, 9, 11, 13, 15, 17]

@@ -138,7 +138,7 @@ def test_a_mismatch_stops_before_any_output_and_a_family_file_mends_it(release, 
 
 
 def test_a_norm_shift_that_generic_rules_would_miss_is_caught(releases, tmp_path):
-    (tmp_path / "family.yaml").write_text("channels_last: conv1d\n")
+    (tmp_path / "family.yaml").write_text("add_one: nothing\n")
     with pytest.raises(orcasaq.OrcaError, match=r"shifts .* tensors.*add_one"):
         orcasaq.plan(releases("qwen3_next"), family=tmp_path / "family.yaml")
 
@@ -156,3 +156,10 @@ def test_scales_are_bf16_so_the_runtime_stays_in_bf16(releases, out):
     convert(releases("granitemoe"), out)
     model, tokenizer = load(str(out))
     assert model(mx.array([tokenizer.encode("hello")])).dtype == mx.bfloat16
+
+
+def test_the_runtime_that_loads_a_build_is_the_one_recorded(tmp_path, out):
+    model = tiny.make_model("glm_moe_dsa", indexer_types=["full", "shared"])  # As in GLM-5.2.
+    note = orcasaq.convert(tiny.save(model, tmp_path / "release"), out, progress=False)["notes"][-1]
+    assert "match what mlx-vlm expects" in note and "mlx-lm would not load" in note
+    assert json.loads((out / "orcasaq.json").read_text())["runtime"] == "mlx-vlm"

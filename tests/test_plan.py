@@ -103,6 +103,8 @@ def test_rules_select_by_role_layer_and_pattern_and_the_build_loads(releases, tm
         ({"pattern": "dwon_proj", "bits": 8}, "rule 2 .*'dwon_proj' matches no"),
         ({"pattern": ["down_proj", "nope"], "bits": 8}, "'nope' matches no"),
         ({"layers": "7-9", "bits": 8}, "rule 2 .*matches no"),
+        ({"layers": [0, "40-47"], "bits": 8}, "in layers 40-47"),
+        ({"pattern": "*.experts.0.*", "bits": 8}, "stacks a layer's experts"),
         ({"layers": "3-1", "bits": 8}, "rule 2 layers: '3-1'"),
         ({"role": "router", "bits": 8}, "rule 2 .*bare array"),
         ({"role": "router", "bits": 8, "include_float": True}, "bare array"),
@@ -127,7 +129,7 @@ def test_a_bad_rule_is_named(releases, tmp_path, rule, message):
         ("name: a\nname: b", "'name' is given twice"),
         ("", "must hold keys"),
         ("#" * 1_000_001, "over the limit"),
-        ("a: !!python/name:os.system", "not valid YAML"),
+        ("rules: [{layers: 1:10, bits: 8}]", "'1:10' is not a layer"),
     ],
     ids=range(5),
 )

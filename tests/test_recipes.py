@@ -1,6 +1,7 @@
 """The `firefly` verbs, with the firefly-ml package as the oracle on a dense model."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 from firefly_bridge import evaluate
 from firefly_bridge.recipes.search import measurement_count, pareto
 from orcasaq import OrcaError
+from orcasaq.api import make_plan
 from orcasaq.cli.recipes import app as ours
 from orcasaq.errors import OverBudget
 
@@ -335,3 +337,46 @@ def test_the_verbs_reach_routed_experts(releases, files, run):
     assert run(ours, "quant-diagnose", "-r", files.reference)["measured"] == ["activation_outliers"]
     report = run(ours, "quant-auto", *model, "--eval", files.eval, "--with-sensitivity", "--export", files.recipe)
     assert len(report["measured"]) == 3 and experts in json.loads(files.recipe.read_text())["quantize_fqns"]
+
+
+def test_left_padding_lines_up_with_fireflys(dense, files, run, tmp_path):
+    model = shutil.copytree(dense, tmp_path / "left")
+    path = model / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"padding_side": "left"}))
+    arguments = ("quant-sensitivity", "-m", model, "--scheme", "int8wo", *RUN, "-i", files.padded)
+    assert_covers(run(ours, *arguments, "--include-padding"), run(firefly, *arguments))
+
+
+def test_a_step_runs_as_its_reference_did_and_on_the_same_weights(releases, files, run):
+    source = releases("llama")
+    run(ours, "capture", "-m", source, "-i", files.unpadded, "-o", files.reference, "--dtype", "bf16")
+    recipe = {"scheme": "mlx4", "group_size": 64, "granularity": "linear", "kept_fp_fqns": [], "recipe_version": 1}
+    recipe |= {"model_id": str(source), "quantize_fqns": ["model.layers.1.mlp.down_proj"]}
+    files.recipe.write_text(json.dumps(recipe))
+    step = ("quant-step", "--policy", files.recipe, "-r", files.reference, "-i", files.unpadded, "--eval", files.eval)
+    assert run(ours, *step)["attribution"]["first_divergent_tap"] == "layer.1.mlp"
+    files.recipe.write_text(json.dumps(recipe | {"model_id": str(releases("llama", fp8=False))}))
+    with pytest.raises(OrcaError, match="other weights"):
+        run(ours, *step)
+
+
+def test_an_exported_policy_quantizes_the_mtp_layer(releases, files, run, tmp_path):
+    source = shutil.copytree(releases("glm5_next"), tmp_path / "glm")
+    tiny.edit_tensors(source, tiny.add_mtp_layer)
+    search = (
+        "-m",
+        source,
+        "-i",
+        files.unpadded,
+        "--scheme",
+        "mlx3",
+        "--k-values",
+        "1",
+        "--export-policy",
+        files.policy,
+    )
+    size = run(ours, "quant-recipe", *search)["curve"][0]["exact_bytes"]
+    (build,) = make_plan(source, policy=files.policy).builds
+    assert build.tensor_bytes == size
+    drafts = [entry for entry in build.entries if entry.tensor.layer == 2 and entry.tensor.projection]
+    assert {entry.width for entry in drafts} == {(3, 64)}

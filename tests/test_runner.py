@@ -119,3 +119,14 @@ firefly_bridge.evaluate('{folder}-out', '{folder}', max_tokens=256, device='cpu'
 def test_cuda_agrees_with_the_cpu(releases):
     cuda, cpu = (logits_of(Runner.open(releases("glm5_next"), device), [{}])[0] for device in ("cuda", "cpu"))
     np.testing.assert_allclose(cuda, cpu, atol=2e-3)
+
+
+def test_a_quantized_head_is_loaded_once_not_for_each_window(releases, monkeypatch):
+    runner, loads, load = Runner.open(releases("llama"), "cpu"), [], Rounded.load
+    monkeypatch.setattr("firefly_bridge.running.measure.LOGIT_VALUES", 1)
+    monkeypatch.setattr(Rounded, "load", lambda *arguments: loads.append(1) or load(*arguments))
+    head = next(site for site in runner.sites if site.name == "lm_head")
+    candidates = [{head: Rounded((Width(bits, 64),), False)} for bits in (2, 8)]
+    coarse, fine = measure(runner, candidates, make_batches([Window(IDS[0].tolist())] * 10))
+    assert len(loads) <= 4 and coarse.kl[9].mean() > 100 * fine.kl[9].mean() > 0
+    assert runner.model.device.type == "cpu"

@@ -108,3 +108,9 @@ def test_a_build_with_unstacked_experts_passes(build, release):
 
     make_foreign(build, unstack)
     assert len(verify(build, release)[0].notes) == 1
+
+
+def test_another_tools_build_without_a_layer_fails(build, release):
+    make_foreign(build, lambda tensors: [tensors.pop(name) for name in list(tensors) if "layers.1." in name])
+    with pytest.raises(OrcaError, match=r"lacks model\.layers\.1"):
+        verify(build, release)

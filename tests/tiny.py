@@ -52,10 +52,20 @@ PIXTRAL = {
     "intermediate_size": 32,
     "num_attention_heads": 2,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 V3 = DEEPSEEK | MLA | {"first_k_dense_replace": 1}
 
 SETTINGS = {
-    "deepseek_v3": V3,
+    "deepseek_v3": V3 | {"rope_parameters": YARN},
     "deepseek_v32": V3 | INDEXER,
     "glm_moe_dsa": V3 | INDEXER,
     "glm4_moe": DEEPSEEK | {"first_k_dense_replace": 1, "head_dim": 64, "use_qk_norm": True, "attention_bias": True},
@@ -93,7 +103,8 @@ SETTINGS = {
         "head_dim": 32,
     },
     "mimo_v2_flash": MOE | {"n_routed_experts": EXPERTS, "head_dim": 192, "v_head_dim": 128, "num_attention_heads": 4},
-    "llama": {},
+    "llama": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
+    "dots1": DEEPSEEK | {"first_k_dense_replace": 1},
     "qwen3": {"head_dim": 64, "tie_word_embeddings": True},
     "ministral3": {"head_dim": 64},
     "mixtral": {"num_local_experts": EXPERTS, "num_experts_per_tok": 3, "intermediate_size": 64},
@@ -129,8 +140,8 @@ VISION = {
 # Keys that real releases have and mlx-lm reads, but transformers doesn't save.
 ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 RELEASE_KEYS = {
+    "granitemoe": {"rope_theta": 10000.0},  # For mlx_lm.convert to read it.
     "glm_moe_dsa": ROUTING | {"moe_layer_freq": 1},
-    "glm4_moe": {"rope_scaling": None},
     "qwen3_next": {"full_attention_interval": 2},
     "qwen3_5_moe": {"full_attention_interval": 2},
     "qwen3_vl_moe": {"norm_topk_prob": True},
@@ -198,8 +209,6 @@ def save(model, folder, dtype=torch.bfloat16):
     edit_tensors(folder, lambda found: {k: v if k.endswith(exact) else v.to(dtype) for k, v in found.items()})
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
-    rope = text.get("rope_parameters") or {}
-    text.update({key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope})
     if config["model_type"] == "qwen3_vl_moe":
         config["vision_config"]["model_type"] = "qwen3_vl_moe"
     text.update(RELEASE_KEYS.get(config["model_type"], {}))
@@ -248,3 +257,7 @@ def decoded_twin(release, family):
     edit_tensors(twin, decode_fp8)
     original = make_model(family)
     return type(original).from_pretrained(twin, config=original.config, dtype=torch.float32)
+
+
+def add_mtp_layer(tensors):
+    return tensors | {name.replace("layers.1.", "layers.2."): tensors[name] for name in tensors if "layers.1." in name}

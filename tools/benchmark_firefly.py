@@ -14,7 +14,7 @@ from .benchmark import run
 
 MODEL = "HuggingFaceTB/SmolLM-135M"
 INPUTS = {"texts": ["the quick brown fox jumps over the lazy dog"], "max_length": 9}  # Nine tokens: no padding.
-TOOLS = {
+TOOLS: dict[str, list[object]] = {
     "firefly-ml": [Path(sys.executable).with_name("firefly")],
     "orcasaq": [Path(sys.executable).with_name("orcasaq"), "firefly"],
 }

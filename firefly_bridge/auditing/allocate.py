@@ -60,8 +60,8 @@ def list_options(prior: Build, measured: dict[Unit, float], at: Width, search: b
 
 def allocate(prior: Build, options: list[list[Option]], tensor_bytes: int) -> Build:
     """The build with the least proxy KL in at most `tensor_bytes`. Tensors in no unit keep the prior's widths."""
-    free = {tensor for choices in options for tensor in choices[0].widths}
-    budget = tensor_bytes - sum(entry.nbytes for entry in prior.entries if entry.tensor not in free)
+    free = {tensor.name for choices in options for tensor in choices[0].widths}
+    budget = tensor_bytes - sum(entry.nbytes for entry in prior.entries if entry.tensor.name not in free)
     flat = [option for choices in options for option in choices]
     one_each = sparse.block_diag([np.ones((1, len(choices))) for choices in options])
     costs, sizes = np.array([option.kl for option in flat]), np.array([option.nbytes for option in flat])

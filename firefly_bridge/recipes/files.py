@@ -1,6 +1,7 @@
 """Firefly's recipe file. It names registered treatments and holds no code."""
 
 import hashlib
+import sys
 from collections.abc import Collection
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -70,7 +71,9 @@ class Exports(NamedTuple):
     ) -> None:
         if self.recipe:
             write_atomically(self.recipe, json_bytes(_recipe(study, quantized, treatments, result).model_dump()))
-        if self.policy:
+        if self.policy and not quantized:
+            print("Every unit stays in float, so there is no policy to export.", file=sys.stderr)
+        elif self.policy:
             write_atomically(self.policy, study.policy(quantized, treatments).to_yaml().encode())
 
 
@@ -79,7 +82,7 @@ def _recipe(
 ) -> Recipe:
     names, setup, scheme = {site.name for site in quantized}, study.setup, study.scheme
     provenance = {
-        "dtype": str(study.runner.dtype).removeprefix("torch."),
+        "dtype": study.runner.dtype_name,
         "device": str(study.runner.device),
         "inputs": setup.inputs.name,
         "inputs_sha256": hashlib.sha256(setup.inputs.read_bytes()).hexdigest()[:16],

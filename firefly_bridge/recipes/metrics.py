@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 from orcasaq.errors import OrcaError
 
@@ -14,6 +14,9 @@ from .. import texts
 from ..running.measure import measure
 from ..running.runner import Runner
 from ..running.variants import Candidate
+
+PLAIN_TEXT_TOKENS = 16384
+MAX_TOKENS = 262_144  # Their hidden states are all in memory.
 
 
 class Metric(NamedTuple):
@@ -46,12 +49,16 @@ class Bar(NamedTuple):
 
 def make_metric(runner: Runner, name: str, file: Path | None, max_length: int) -> Metric:
     if name != "perplexity":
+        if file:
+            raise OrcaError("--eval is the text for perplexity; a metric of your own brings its own data")
         return _users_metric(runner, name)
     samples = texts.read_corpus(file or texts.EVALUATION)
     if file and file.suffix.lower() not in (".json", ".jsonl"):
-        windows = texts.cut_windows(samples, runner.tokenizer, max_length, 16384)
+        windows = texts.cut_windows(samples, runner.tokenizer, max_length, PLAIN_TEXT_TOKENS)
     else:
         windows = [_window(runner.tokenizer, sample, max_length) for sample in samples.samples]
+    if sum(len(window.ids) for window in windows) > MAX_TOKENS:
+        raise OrcaError(f"{samples.name} is over the limit of {MAX_TOKENS:,} tokens for perplexity")
     batches = texts.make_batches(window for window in windows if len(window.ids) > window.first_scored)
     if not batches:
         raise OrcaError(f"{samples.name} has no tokens to score within {max_length}")
@@ -88,7 +95,10 @@ def _users_metric(runner: Runner, name: str) -> Metric:
 
     def value(candidate: Candidate) -> float:
         with runner.whole(candidate) as model:
-            return float(function(model, runner.tokenizer))
+            result = function(model, runner.tokenizer)
+        if not isinstance(result, SupportsFloat) or not math.isfinite(result):
+            raise OrcaError(f"the metric {name} must return a finite number, not {result!r}")
+        return float(result)
 
     higher = bool(getattr(function, "higher_is_better", True))
     return Metric(

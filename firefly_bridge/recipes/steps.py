@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from orcasaq.errors import OrcaError
+
 from . import diagnosis
 from .files import Exports, Recipe
 from .metrics import Bar, Metric
@@ -23,6 +25,9 @@ def step(
 ) -> dict[str, Any]:
     treatments, quantized = recipe.treatments(), recipe.sites(study)
     exports.check(study, treatments)
+    ours = reference.mask is not None
+    if ours and not study.runner.layout.source.fingerprint.startswith(reference.manifest.model_fingerprint):
+        raise OrcaError(f"the reference was captured from other weights than {recipe.model_id}")
     candidate = study.candidate(quantized, treatments)
     drifts = drift(study.runner, candidate, study.setup.batches(study.runner, padded=True), reference)
     value, *measured = metric.values([candidate, {}] if baseline is None else [candidate])

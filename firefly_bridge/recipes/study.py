@@ -8,6 +8,7 @@ from pathlib import Path
 from orcasaq.errors import OrcaError
 from orcasaq.planning.plan import Build
 from orcasaq.planning.policy import Policy, Rule
+from orcasaq.planning.roles import LINEAR_ROLES
 from orcasaq.planning.widths import Entry, Selection
 
 from .. import texts
@@ -15,7 +16,7 @@ from ..running.measure import measure
 from ..running.runner import Runner
 from ..running.sites import Site
 from ..running.skeleton import pick_device
-from ..running.variants import Candidate, stored_forms
+from ..running.variants import Candidate
 from ..schemes import Mlx, Scheme, dtype_for
 from .treatments import Treated, Treatment, treat
 
@@ -47,7 +48,9 @@ class Setup:
             windows = texts.cut_windows(corpus, tokenizer, PLAIN_TEXT_WINDOW, PLAIN_TEXT_TOKENS)
             width = max(len(window.ids) for window in windows)
         pad = next((token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None), 0)
-        return texts.make_batches(windows, pad, width if padded or self.include_padding else None, self.include_padding)
+        if padded or self.include_padding:
+            return texts.make_batches(windows, pad, width, self.include_padding, tokenizer.padding_side == "left")
+        return texts.make_batches(windows, pad)
 
 
 def matrix_sites(runner: Runner) -> list[Site]:
@@ -114,6 +117,8 @@ class Study:
 
     def exact_bytes(self, quantized: Collection[Site]) -> int:
         """Every tensor of the model, scales included. For an MLX scheme it is the build's size."""
+        if isinstance(self.scheme, Mlx):
+            return self._build(quantized, self.scheme).tensor_bytes
         replaced = {tensor for site in quantized for tensor in site.tensors}
         floats = sum(Entry(tensor, None).nbytes for tensor in self.runner.layout.tensors if tensor not in replaced)
         return floats + sum(map(self.scheme.exact_bytes, quantized))
@@ -128,12 +133,16 @@ class Study:
         return self.scheme
 
     def policy(self, quantized: Collection[Site], treatments: Sequence[Treatment]) -> Policy:
-        scheme, layout = self.check_exportable(treatments), self.runner.layout
-        paths = tuple(form.path for site in quantized for form in stored_forms(site, layout))
-        if not paths:
-            raise OrcaError("the recipe keeps every unit in float, so there is no policy to export")
-        rules = Rule(keep_float=True), Rule(pattern=paths, include_float=True)
+        return self._build(quantized, self.check_exportable(treatments)).policy
+
+    def _build(self, quantized: Collection[Site], scheme: Mlx) -> Build:
+        layout = self.runner.layout
+        # MTP layers never run on text, so no search could pick them out to keep.
+        drafts = [
+            each for each in layout.tensors if layout.is_mtp(each.name) and each.is_matrix and each.role in LINEAR_ROLES
+        ]
+        tensors = [*drafts, *(tensor for site in quantized for tensor in site.tensors)]
+        paths = tuple(form.path for tensor in tensors for form in layout.split(tensor))
+        rules = [Rule(keep_float=True), *([Rule(pattern=paths, include_float=True)] if paths else [])]
         settings = {"name": "recipe", "base_bits": scheme.bits, "group_size": scheme.group_size, "rules": rules}
-        policy = Policy.model_validate(settings)
-        Build.at(Selection(layout, policy), scheme.bits)  # Refuses what the runtime couldn't load.
-        return policy
+        return Build.at(Selection(layout, Policy.model_validate(settings)), scheme.bits)

@@ -82,7 +82,7 @@ def capture(setup: Setup, out: Path) -> Manifest:
         shapes={name: list(values.shape) for name, values in taps.items()},
         dtypes={name: str(values.dtype).removeprefix("torch.") for name, values in taps.items()},
         captured_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        dtype=str(runner.dtype).removeprefix("torch."),
+        dtype=runner.dtype_name,
         env={"tokens_sha256": _tokens_digest(batches)},
     )
     write_atomically(out / ACTIVATIONS, save(taps))

@@ -1,5 +1,6 @@
 """The one measurement: candidates against the source, token by token."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from orcasaq.build.run import progress_bar
 from orcasaq.errors import OrcaError
 
 from ..texts import Batch
-from .runner import Runner, rows_of
+from .runner import Runner, State, rows_of
 from .skeleton import largest_layer
 from .variants import Candidate
 
@@ -72,6 +73,21 @@ def _measure_wave(
 ) -> list[Measurement]:
     reference, *states = runner.sweep([{}, *candidates], batches, tick)
     results = [Measurement() for _ in candidates]
+    by_head = defaultdict(list)
+    for trial in zip(candidates, states, results):
+        by_head[tuple(map(trial[0].get, runner.outer_sites))].append(trial)
+    for trials in by_head.values():
+        _compare(runner, reference, trials, batches, logits)
+    return results
+
+
+def _compare(
+    runner: Runner,
+    reference: list[State],
+    trials: list[tuple[Candidate, list[State], Measurement]],
+    batches: Sequence[Batch],
+    logits: bool,
+) -> None:
     vocabulary = runner.model.get_output_embeddings().weight.shape[0]
     for index, batch in enumerate(batches):
         step = max(1, LOGIT_VALUES // (vocabulary * batch.ids.shape[1])) if logits else len(batch.ids)
@@ -81,7 +97,7 @@ def _measure_wave(
             counted = part.mask.to(wanted.device)
             expected = wanted_logits.float().log_softmax(-1) if logits else wanted
             probabilities, best = (expected.exp(), expected.argmax(-1)) if logits else (expected, expected)
-            for candidate, state, result in zip(candidates, states, results):
+            for candidate, state, result in trials:
                 found, found_logits = runner.finish(candidate, rows_of(state[index], rows), part, logits)
                 result.difference += (found.float() - wanted.float())[counted].abs().sum().item()
                 result.magnitude += wanted[counted].float().abs().sum().item()
@@ -91,7 +107,6 @@ def _measure_wave(
                     result.nll += _by_window(nll, part.scored[:, 1:])
                     result.agrees += _by_window(predicted.max(-1).indices == best, part.mask)
                     result.kl += _by_window(-predicted.sub_(expected).mul_(probabilities).sum(-1), part.mask)
-    return results
 
 
 def _by_window(values: torch.Tensor, mask: torch.Tensor) -> list[np.ndarray]:

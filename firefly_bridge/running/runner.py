@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch.utils._pytree import tree_map, tree_map_only
 
+from orcasaq.errors import OrcaError
 from orcasaq.families import find_family
 from orcasaq.planning.layout import Layout
 from orcasaq.source.checkpoint import open_checkpoint
@@ -52,6 +53,7 @@ class Runner:
         self.outer_sites = [site for site in self.sites if site.tensor.layer is None]
         self._forwards = [layer.forward for layer in self.layers]
         self._held: dict[Site, Variant] = {}
+        self._outer: dict[Site, dict[Variant, list[Loaded]]] = {}
         self._in_place_of_layers: Callable[..., Any]
         for number, layer in enumerate(self.layers):
             layer.forward = partial(self._layer, number)
@@ -62,6 +64,10 @@ class Runner:
     ) -> "Runner":
         checkpoint = open_checkpoint(source, revision)
         return cls(Layout(checkpoint, find_family(checkpoint.config["model_type"])), device, dtype)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -93,7 +99,12 @@ class Runner:
     @torch.no_grad()
     def finish(self, candidate: Candidate, state: State, batch: Batch, logits: bool) -> tuple[torch.Tensor, Any]:
         """The final norm's output and, if asked for, the logits."""
-        self._hold(self.outer_sites, candidate)
+        for site in self.outer_sites:  # The source's head is kept, with one other, as they take turns.
+            variant, kept = candidate.get(site, SOURCE), self._outer.setdefault(site, {})
+            if variant not in kept and variant != SOURCE:
+                self._outer[site] = kept = {SOURCE: kept[SOURCE]} if SOURCE in kept else {}
+            if values := self._swap(site, variant, kept.get(variant)):
+                kept[variant] = values
         self._in_place_of_layers = lambda *_, **__: state
         hidden = []
 
@@ -176,6 +187,11 @@ class Runner:
             return self.model(**batch.inputs(self.device, copies))
         except _Stop:
             return None
+        except torch.OutOfMemoryError as error:
+            raise OrcaError(f"a layer doesn't fit in the memory of {self.device}; try --device cpu") from error
+        except (RuntimeError, LookupError) as error:
+            kind = self.model.config.model_type
+            raise OrcaError(f"transformers' {kind} fails when run a layer at a time: {error!r}") from error
 
     def _holding_each(self, sites: list[Site], groups: dict[tuple[Variant, ...], Any]) -> Iterator[Any]:
         roomy = largest_layer(self.layout) * self.dtype.itemsize <= SPARE_BYTES

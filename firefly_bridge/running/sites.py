@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from math import prod
@@ -13,7 +14,7 @@ from torch import nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from orcasaq.errors import OrcaError, some
+from orcasaq.errors import OrcaError, printable, some
 from orcasaq.planning.layout import Layout, Tensor
 from orcasaq.source.slabs import Slab
 
@@ -59,9 +60,10 @@ class Site:
     def install(self, values: list[Loaded] | None) -> None:
         for number, (module, name) in enumerate(self.targets):
             slots: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
-            slots[name] = (
-                values[number].weight if values else torch.empty(slots[name].shape, dtype=self.dtype, device="meta")
-            )
+            if values:
+                slots[name] = values[number].weight
+            else:
+                slots[name] = nn.Parameter(torch.empty(slots[name].shape, dtype=self.dtype, device="meta"), False)
             if isinstance(module, Linear) and name == "weight":
                 module.__dict__["input_scale"] = values[number].input_scale if values else None
 
@@ -108,13 +110,8 @@ def bind_sites(model: Any, layout: Layout, dtype: torch.dtype, device: torch.dev
         if key not in expected:
             key, pattern = source, None
         if key in expected:
-            kind = (
-                torch.float32
-                if re.search(exact, key)
-                else dtype
-                if expected[key].is_floating_point()
-                else expected[key].dtype
-            )
+            kind = torch.float32 if re.search(exact, key) else dtype
+            kind = kind if expected[key].is_floating_point() else expected[key].dtype
             site = sites.setdefault(key, Site(key.removesuffix(".weight"), kind, device))
             site.tensors.append(tensor)
             if pattern:
@@ -125,6 +122,8 @@ def bind_sites(model: Any, layout: Layout, dtype: torch.dtype, device: torch.dev
         if site.tensor.role != "routed":
             _aim(model, site, key, expected)
     _check_complete(model, sites, layout)
+    # Users' metrics send inputs to model.device, which is that of the first parameter, loaded or not.
+    model.register_parameter("device_marker", nn.Parameter(torch.empty(0, dtype=dtype, device=device), False))
     return list(sites.values())
 
 
@@ -168,7 +167,7 @@ def _aim(model: Any, site: Site, key: str, expected: dict[str, torch.Tensor]) ->
 def _check_complete(model: Any, sites: dict[str, Site], layout: Layout) -> None:
     filled = {target: site for site in sites.values() for target in site.targets}
     head, embedding = (model.get_output_embeddings(), "weight"), (model.get_input_embeddings(), "weight")
-    tied = model.config.tie_word_embeddings or layout.tied
+    tied = getattr(model.config, "tie_word_embeddings", False) or layout.tied
     if head not in filled and embedding in filled and tied:
         filled[embedding].targets.append(head)
         filled[head] = filled[embedding]
@@ -181,3 +180,7 @@ def _check_complete(model: Any, sites: dict[str, Site], layout: Layout) -> None:
     ]
     if missing := [f"{path}.{name}" for module, name, path in needed if (module, name) not in filled]:
         raise OrcaError(f"{layout.source.store.name} lacks {some(missing)}, which transformers' model needs")
+    bound = {tensor for site in sites.values() for tensor in site.tensors}
+    in_layers = [tensor for tensor in layout.tensors if tensor.layer is not None and not layout.is_mtp(tensor.name)]
+    if unused := [tensor.name for tensor in in_layers if tensor not in bound]:
+        print(printable(f"Warning: transformers' model runs without {some(unused)}."), file=sys.stderr)

@@ -89,6 +89,8 @@ def _config(source: Checkpoint) -> Any:
     if kind is None:
         raise OrcaError(f"transformers {transformers.__version__} has no {kinds[0]}, so this model can't be measured")
     try:
-        return transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        with tempfile.TemporaryDirectory() as folder:  # Only this route decodes transformers' tagged infinities.
+            Path(folder, CONFIG).write_bytes(json_bytes(settings | {"model_type": kind}))
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise OrcaError(f"transformers rejects the config.json of {source.store.name}: {error}") from error

@@ -1,6 +1,7 @@
 """Reading text, and cutting it into batches of tokens."""
 
-import hashlib
+import json
+import re
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from orcasaq.documents import parse_json
+from orcasaq.documents import digest, parse_json
 from orcasaq.errors import OrcaError
 
 CALIBRATION = Path(__file__).with_name("calibration.jsonl")
@@ -25,7 +26,7 @@ class Chat(NamedTuple):
 
 class Corpus(NamedTuple):
     name: str
-    sha256: str
+    sha256: str  # Of the text, however it was saved.
     samples: list[str | Chat]
     max_length: int | None = None  # From Firefly's .json.
 
@@ -50,7 +51,7 @@ def read_corpus(file: str | Path) -> Corpus:
     path = Path(file).expanduser()
     if path.stat().st_size > MAX_FILE_BYTES:
         raise OrcaError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes; a small part of it is enough")
-    data, max_length = path.read_bytes(), None
+    max_length = None
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -76,7 +77,7 @@ def read_corpus(file: str | Path) -> Corpus:
     if not samples:
         raise OrcaError(f"{path} holds no text")
     name = "built-in" if path in (CALIBRATION, EVALUATION) else path.name
-    return Corpus(name, hashlib.sha256(data).hexdigest(), samples, max_length)
+    return Corpus(name, digest([max_length, [plain(sample).strip() for sample in samples]]), samples, max_length)
 
 
 def cut_windows(corpus: Corpus, tokenizer: Any, length: int, max_tokens: int) -> list[Window]:
@@ -87,15 +88,16 @@ def cut_windows(corpus: Corpus, tokenizer: Any, length: int, max_tokens: int) ->
     passages = [text[n : n + _PASSAGE_CHARACTERS] for text in texts for n in range(0, len(text), _PASSAGE_CHARACTERS)]
     opening = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
     room = max(1, min(length, corpus.max_length or length) - len(opening))
-    # Only as much is tokenized as could be used, spread evenly over a long file.
-    wanted = -(-max_tokens // room)
-    stride = len(passages) // wanted if corpus.name != "built-in" else 0
-    per_passage = []
-    for offset in range(max(1, stride)):
-        for ids in tokenizer(passages[offset :: max(1, stride)], add_special_tokens=False).input_ids:
-            per_passage.append([opening + ids[n : n + room] for n in range(0, len(ids), room)])
-        if sum(len(ids) for pieces in per_passage for ids in pieces) >= max_tokens:
+    # Only as much is tokenized as could be used, spread evenly. The built-in texts are mixed already.
+    wanted = min(len(passages), -(-max_tokens // room))
+    spread = [n * len(passages) // wanted for n in range(wanted) if corpus.name != "built-in"]
+    per_passage, tokens = [], 0
+    for count, index in enumerate(dict.fromkeys([*spread, *range(len(passages))])):
+        if count >= wanted and tokens >= max_tokens:
             break
+        ids = tokenizer(passages[index], add_special_tokens=False).input_ids
+        per_passage.append([opening + ids[n : n + room] for n in range(0, len(ids), room)])
+        tokens += len(ids)
     windows, left = [], max_tokens
     for ids in (ids for turn in zip_longest(*per_passage) for ids in turn if ids):
         if len(ids[:left]) > 1:
@@ -107,9 +109,9 @@ def cut_windows(corpus: Corpus, tokenizer: Any, length: int, max_tokens: int) ->
 
 
 def make_batches(
-    windows: Iterable[Window], pad: int = 0, width: int | None = None, count_padding: bool = False
+    windows: Iterable[Window], pad: int = 0, width: int | None = None, count_padding: bool = False, left: bool = False
 ) -> list[Batch]:
-    """Padded on the right to `width`, in order; or else to the longest in each batch, longest first."""
+    """Padded to `width`, in order; or else to the longest in each batch, longest first."""
     ordered = list(windows) if width else sorted(windows, key=lambda window: -len(window.ids))
     batches = []
     while ordered:
@@ -119,6 +121,9 @@ def make_batches(
         ids = torch.tensor([window.ids + [pad] * (longest - len(window.ids)) for window in chosen])
         attended = torch.arange(longest) < torch.tensor([[len(window.ids)] for window in chosen])
         scored = attended & (torch.arange(longest) >= torch.tensor([[window.first_scored] for window in chosen]))
+        if left:
+            shifted = (torch.arange(longest) + attended.sum(1, keepdim=True)) % longest
+            ids, attended, scored = (values.gather(1, shifted) for values in (ids, attended, scored))
         batches.append(Batch(ids, attended, attended | count_padding, scored))
     return batches
 
@@ -127,11 +132,22 @@ def plain(sample: str | Chat) -> str:
     return sample if isinstance(sample, str) else "\n".join(sample)
 
 
+def overlap(first: Corpus, second: Corpus) -> bool:
+    """Whether over a tenth of the second's sentences are in the first. Boilerplate alone stays under that."""
+    ours, theirs = (
+        {part.strip() for sample in corpus.samples for part in re.split(r"[.\n]", plain(sample)) if len(part) > 30}
+        for corpus in (first, second)
+    )
+    return first.sha256 == second.sha256 or len(ours & theirs) > len(theirs) / 10
+
+
 def count_tokens(batches: Sequence[Batch]) -> int:
     return sum(int(batch.mask.sum()) for batch in batches)
 
 
 def _sample(item: Any, place: str) -> str | Chat:
+    if re.search("[\ud800-\udfff]", json.dumps(item, ensure_ascii=False)):
+        raise OrcaError(f"{place} holds half of a character (a lone surrogate)")
     match item:
         case str(text) | {"text": str(text)}:
             return text

@@ -25,15 +25,20 @@ def cluster_workers(address: str, store: Store, search: bool, out: Path) -> Iter
     except (OSError, ValueError) as error:
         raise OrcaError(f"can't reach a dask scheduler at {address}: {error}") from error
     with client:
-        try:
-            client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
-        except TimeoutError:
-            raise OrcaError(f"the scheduler at {address} got no worker in {WORKER_WAIT_SECONDS} seconds") from None
+
+        def in_flight() -> int:
+            try:
+                client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
+            except TimeoutError:
+                raise OrcaError(f"{address} has had no worker for {WORKER_WAIT_SECONDS} s; see their logs") from None
+            return 4 * max(1, sum(client.nthreads().values()))
+
+        in_flight()
         executor, ours = client.get_executor(pure=False), version("orcasaq")
         try:
             yield Workers(
                 lambda unit: executor.submit(_on_worker, store, search, _Opaque(unit), out.resolve(), ours),
-                lambda: 4 * max(1, sum(client.nthreads().values())),
+                in_flight,
             )
         except (KilledWorker, CancelledError) as error:
             raise OrcaError(f"the cluster lost a unit of work ({error!r}). Run the same command to carry on") from error

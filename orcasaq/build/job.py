@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..documents import digest
 from ..errors import OrcaError, some
 from ..planning.plan import Build, Plan
 from ..source.checkpoint import CONFIG
@@ -25,10 +26,12 @@ class Job:
     def __init__(self, plan: Plan, out: Path, journal: Journal, descriptions: dict[Build, dict[str, Any]]) -> None:
         self.plan, self.out, self.journal, self._descriptions = plan, out, journal, descriptions
         self._modified = plan.layout.source.modified()
+        # Units are numbered in the order of the source's bytes, so a resharded source is another job.
+        self._shards = digest([self._modified, sorted(plan.layout.source.tensors.values())])
         self._finished: dict[str, Checksums] = {}
         self._committed = time.monotonic()
         folders = build_folders(plan, out)
-        identity = {"builds": list(descriptions.values()), "modified": self._modified}
+        identity = {"builds": list(descriptions.values()), "shards": self._shards}
         if journal.job:
             self._refuse_other_job(journal.job)
             self.folders = {build: folder for build, folder in folders.items() if build.bits in journal.job["pending"]}
@@ -51,7 +54,7 @@ class Job:
             self.commit()
 
     def commit(self) -> None:
-        """Data reaches the disk before the journal says so, so resuming is safe after a power cut too."""
+        """Data reaches the disk before the journal says so."""
         batch, self._finished = self._finished, {}
         for build, folder in self.folders.items():
             names = {name for checksums in batch.values() for name in checksums.get(str(build.bits), ())}
@@ -67,7 +70,7 @@ class Job:
         for build, folder in self.folders.items():
             if not (folder / CONFIG).exists():
                 crcs = self.journal.checksums[str(build.bits)]
-                finish_build(build, folder, self._descriptions[build], self.plan.side_files, crcs)
+                finish_build(self.plan, build, folder, self._descriptions[build], crcs)
         self.journal.finish()
 
     def _refuse_other_job(self, begun: dict[str, Any]) -> None:
@@ -75,7 +78,7 @@ class Job:
             changed = ["set of widths"]
         else:
             changed = _differences(begun["builds"][0], next(iter(self._descriptions.values())))
-        if changed or begun["modified"] != self._modified:
+        if changed or begun["shards"] != self._shards:
             raise OrcaError(
                 f"{self.out} holds an unfinished job with a different {some(changed or ['source'])}. {_ELSEWHERE}"
             )

@@ -30,8 +30,8 @@ class Journal:
         whole = 0
         for line in self._file.readall().splitlines(keepends=True):
             try:
-                record = json.loads(line if line.endswith(b"\n") else b"")
-            except ValueError:  # Torn by a kill or a full disk.
+                record = dict(json.loads(line if line.endswith(b"\n") else b""))
+            except (ValueError, TypeError):  # Torn by a kill or a full disk.
                 break
             self._apply(record)
             whole += len(line)

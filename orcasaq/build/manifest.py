@@ -7,10 +7,10 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from ..documents import json_bytes, parse_json, write_atomically
+from ..documents import digest, json_bytes, parse_json, write_atomically
 from ..errors import OrcaError
 from ..families import find_family
-from ..planning.plan import Build
+from ..planning.plan import Build, Plan
 from ..planning.summary import summarize_build
 from ..source.checkpoint import CONFIG, INDEX
 from ..source.side_files import read_license
@@ -31,6 +31,7 @@ def describe_job(build: Build, rounding: str, calibration: dict[str, Any] | None
             "name": source.store.name,
             "revision": source.store.revision,
             "fingerprint": source.fingerprint,
+            "config": digest(source.config),
         },
         "bits": build.bits,
         "policy": build.policy.document(),
@@ -40,11 +41,9 @@ def describe_job(build: Build, rounding: str, calibration: dict[str, Any] | None
     }
 
 
-def finish_build(
-    build: Build, folder: Path, job: dict[str, Any], side_files: dict[str, bytes], crcs: dict[str, int]
-) -> None:
+def finish_build(plan: Plan, build: Build, folder: Path, job: dict[str, Any], crcs: dict[str, int]) -> None:
     """Write everything but the weights. config.json comes last: without it nothing loads."""
-    small = side_files | {INDEX: json_bytes(build.index), CONFIG: json_bytes(build.config)}
+    small = plan.side_files | {INDEX: json_bytes(build.index), CONFIG: json_bytes(build.config)}
     files = {name: _checked(len(data), zlib_ng.crc32(data)) for name, data in small.items()}
     for shard in build.shards:
         crc = zlib_ng.crc32(shard.header)
@@ -55,7 +54,8 @@ def finish_build(
         "format": FORMAT,
         **job,
         "license": read_license(build.layout.source.store),
-        "runtime": build.layout.family.runtimes[0],
+        "runtime": plan.runtime,
+        "dropped": {reason: len(names) for reason, names in build.layout.dropped.items()},
         "summary": summarize_build(build),
         "files": dict(sorted(files.items())),
         "tensors": {name: f"{crcs[name]:08x}" for name in sorted(build.tensors)},

@@ -12,7 +12,7 @@ from .. import kernels
 from ..errors import OrcaError
 from ..families import Family, find_family
 from ..formats import BITS, GROUP_SIZES, Packed, Width, widen
-from ..planning.layout import EXPERT, Layout, Tensor, stacked_name
+from ..planning.layout import EXPERT, Layout, Tensor
 from ..source.checkpoint import Checkpoint, open_checkpoint
 from ..source.headers import Stored
 from ..source.slabs import Slab
@@ -40,7 +40,7 @@ class BuildReader:
         for name, stored in self.checkpoint.tensors.items():
             if not name.endswith((".scales", ".biases")):
                 match = EXPERT.fullmatch(name)
-                stacked = stacked_name(match[1], match[3], match[4]) if match else name
+                stacked = self.family.stacked_name(match[1], match[3], match[4]) if match else name
                 self.modules[self.key(self.family.module_path(stacked))][int(match[2]) if match else 0] = stored
 
     def open_source(self, source: str | Path, revision: str | None) -> Checkpoint:

@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -53,6 +53,8 @@ def run_units(
     def collect(leave: int) -> None:
         while len(running) > leave:
             name, size, future = running.popleft()
+            while not wait([future], timeout=5).done:
+                workers.in_flight()  # Raises once a cluster has had no worker for long.
             job.finished(name, future.result())
             bar.update(size)
 

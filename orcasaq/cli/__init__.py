@@ -8,9 +8,8 @@ from typing import Annotated
 
 import typer
 
-from ..errors import OrcaError, OverBudget, naming_extras
+from ..errors import OrcaError, OverBudget, naming_extras, printable
 from . import audit, convert, evaluate, plan, publish, recipes, verify
-from .output import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(plan.plan)

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,7 @@ def audit(
     family: options.Family = None,
     revision: options.Revision = None,
     device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
 ) -> None:
     """Test the role policy against measured sensitivity, and fit a better one."""
     from firefly_bridge import audit
@@ -42,6 +44,7 @@ def audit(
         family=family,
         revision=revision,
         device=device,
+        dtype=dtype,
     )
     print_table(
         ("Claim", "Verdict", "Evidence"), [(row["claim"], row["verdict"], row["reason"]) for row in report["verdicts"]]
@@ -54,4 +57,6 @@ def audit(
     if report["skipped"]:
         say(f"Not measured, with reasons in the report: {some(row['module'] for row in report['skipped'])}")
     say(report["conclusion"])
-    say(f"Open {out / 'report.html'}. To build: orcasaq convert SRC -o OUT --policy {out / 'policy.yaml'}")
+    flags = {"--policy": out / "policy.yaml", "--rounding": rounding, "--family": family, "--revision": revision}
+    words = [str(word) for flag in flags.items() if flag[1] for word in flag]
+    say(f"Open {out / 'report.html'}. To build: {shlex.join(['orcasaq', 'convert', source, '-o', 'OUT', *words])}")

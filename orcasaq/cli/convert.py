@@ -42,7 +42,5 @@ def convert(
         threads=threads,
         scheduler=scheduler,
     )
-    for note in summary["notes"]:
-        say(note)
     for build in summary["builds"]:
         say(f"{build['path']}: {build['bits']}-bit, policy {build['policy']}, {size(build['tensor_bytes'])}")

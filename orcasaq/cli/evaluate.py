@@ -14,12 +14,13 @@ def evaluate(
     max_tokens: Annotated[int, Option(help="Use no more of the text than this.")] = 16384,
     revision: options.Revision = None,
     device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
     as_json: options.AsJson = False,
 ) -> None:
     """Measure perplexity, KL and top-1 agreement against the source."""
     from firefly_bridge import evaluate
 
-    results = evaluate(builds, source, text, max_tokens=max_tokens, revision=revision, device=device)
+    results = evaluate(builds, source, text, max_tokens=max_tokens, revision=revision, device=device, dtype=dtype)
     if as_json:
         print_json({"builds": results})
         return

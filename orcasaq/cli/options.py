@@ -16,3 +16,4 @@ Calib = Annotated[Path | None, Option(help="Calibration text (.txt, .jsonl, .jso
 Device = Annotated[str, Option("--device", "-d", help="Where the model runs: auto, cuda, mps or cpu.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 Text = Annotated[Path | None, Option(help="Evaluation text (.txt, .jsonl, .json).  [default: built in]")]
+Dtype = Annotated[str, Option(help="float32, bfloat16, float16, or auto (float32 if a layer is under 4 GiB).")]

@@ -1,13 +1,10 @@
 """Printing. Names come from checkpoints, so they are never read as markup or terminal codes."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-
-def printable(text: object) -> str:
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+from ..errors import printable
 
 
 def say(text: object = "") -> None:

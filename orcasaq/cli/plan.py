@@ -34,8 +34,6 @@ def plan(
     for build in summary["builds"]:
         _print_build(build)
     say()
-    for dropped in summary["dropped"]:
-        say(f"Dropped {len(dropped['tensors']):,} ({some(dropped['tensors'], 1)}): {dropped['reason']}.")
     for note in summary["notes"]:
         say(note)
 

@@ -10,6 +10,8 @@ from pydantic import AfterValidator
 from ..documents import Strict, read_yaml
 from ..errors import OrcaError
 
+_MLX_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
 
 def _valid_pattern(pattern: str, replacement: str = "") -> str:
     try:
@@ -32,6 +34,8 @@ class Family(Strict):
     runtime_model_type: str | None = None
     setting_aliases: dict[str, str] = {}
     drop: Pattern | None = None
+    note: str | None = None
+    stack_as: Literal["switch_mlp", "experts"] = "switch_mlp"
     keep_mtp: bool = False
     rename: Rewrites = {}
     module_paths: Rewrites = {r"^model\.language_model\.": "language_model.model."}
@@ -50,6 +54,9 @@ class Family(Strict):
     def renamed(self, name: str) -> str:
         return _rewrite(self.rename, name)
 
+    def stacked_name(self, block: str, projection: str, leaf: str) -> str:
+        return f"{block}.{self.stack_as}.{_MLX_NAMES.get(projection, projection)}.{leaf}"
+
     def module_path(self, name: str) -> str:
         return _rewrite(self.module_paths, name.removesuffix(".weight"))
 
@@ -59,12 +66,14 @@ class Family(Strict):
 
 
 def find_family(model_type: str, file: str | Path | None = None) -> Family:
+    """A file's keys replace those of the built-in family, if there is one."""
+    known = next((family for family in _built_in() if model_type in family.model_types), Family())
     if file is None:
-        return next((family for family in _built_in() if model_type in family.model_types), Family())
+        return known
     family = read_yaml(Path(file).expanduser(), Family)
     if family.model_types and model_type not in family.model_types:
         raise OrcaError(f"{file} describes {', '.join(family.model_types)}, but the source is {model_type}")
-    return family
+    return known.model_copy(update=family.model_dump(exclude_unset=True))
 
 
 @cache

@@ -17,7 +17,6 @@ from .roles import LAYER, PROJECTIONS, Projection, Role, layer_of, role_of
 
 EXPERT = re.compile(r"(.+)\.experts\.(\d{1,9})\.(\w+)\.(\w+)")
 _STACKED = re.compile(r"(.+)\.experts\.(gate_up_proj|gate_proj|up_proj|down_proj)(?:\.weight)?")
-_MLX_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _LATENT_HALVES = (".embed_q.weight", ".unembed_out.weight")
 _MTP = re.compile(r"(^|\.)mtp(_layers)?\.")
 
@@ -99,6 +98,10 @@ class Layout:
         self.tensors = sorted(self._arrange(kept), key=lambda tensor: (tensor.layer or 0, tensor.name))
         if len({tensor.name for tensor in self.tensors}) < len(self.tensors):
             raise OrcaError(f"{source.store.name} holds the same experts in two layouts")
+        present = {tensor.layer for tensor in self.tensors} - {None}
+        absent = next(n for n in range(len(present) + 1) if n not in present)
+        if present and absent < (self.depth or 0):
+            raise OrcaError(f"layer {absent} of {self.depth} is missing: no shard has any of its tensors")
         self.fp8 = any(tensor.fp8 for tensor in self.tensors)
 
     @property
@@ -108,7 +111,7 @@ class Layout:
 
     def is_mtp(self, name: str) -> bool:
         layer = LAYER.search(name)
-        past_the_end = layer and self.depth and int(layer[1]) >= self.depth and role_of(name) != "vision"
+        past_the_end = layer and self.depth and int(layer[1]) >= self.depth
         return bool(past_the_end or ("mtp" in name and _MTP.search(name)))
 
     def split(self, tensor: Tensor) -> list[Tensor]:
@@ -188,21 +191,19 @@ class Layout:
 
     def _switch(self, block: str, projection: str, leaf: str, parts: list[Slab]) -> Iterator[Tensor]:
         if projection != "gate_up_proj":
-            yield self._stack(stacked_name(block, projection, leaf), parts)
+            yield self._stack(self.family.stacked_name(block, projection, leaf), parts)
             return
         half, odd = divmod(parts[0].shape[0], 2)
         if odd:
             raise OrcaError(f"{parts[0].weight.stored} can't be halved into gate and up")
         for name, start in (("gate_proj", 0), ("up_proj", half)):
-            yield self._stack(stacked_name(block, name, leaf), [part.cut(start, start + half) for part in parts])
+            yield self._stack(
+                self.family.stacked_name(block, name, leaf), [part.cut(start, start + half) for part in parts]
+            )
 
     def _stack(self, name: str, parts: list[Slab]) -> Tensor:
         each = parts[0].shape if len(parts[0].weight.stored.shape) > 1 else parts[0].weight.stored.shape
         return Tensor(name, self.family.module_path(name), (len(parts), *each), tuple(parts))
-
-
-def stacked_name(block: str, projection: str, leaf: str) -> str:
-    return f"{block}.switch_mlp.{_MLX_NAMES.get(projection, projection)}.{leaf}"
 
 
 def _is_transposed(stacked: dict[str, Weight]) -> bool:

@@ -65,6 +65,7 @@ class Build:
         )
         text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
         text |= {key: text[alias] for key, alias in family.setting_aliases.items() if key not in text and alias in text}
+        text |= _rope_settings(text.get("rope_parameters")) | text
         config["model_type"] = family.runtime_model_type or config["model_type"]
         return config | {"quantization": self.quantization, "quantization_config": self.quantization}
 
@@ -112,6 +113,18 @@ class Plan:
     builds: tuple[Build, ...]
     side_files: dict[str, bytes]
     notes: tuple[str, ...]
+    runtime: str
+
+
+def _rope_settings(parameters: Any) -> dict[str, Any]:
+    """transformers 5 saves only rope_parameters. mlx-lm reads these older keys, or silently takes its defaults."""
+    if not isinstance(parameters, dict) or "rope_theta" not in parameters:
+        return {}
+    settings = {key: parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in parameters}
+    kind = parameters.get("rope_type", parameters.get("type", "default"))
+    if kind != "default":
+        return settings | {"rope_scaling": parameters | {"type": kind}}
+    return settings if "mrope_section" in parameters else settings | {"rope_scaling": None}
 
 
 def _settings(width: Width) -> dict[str, Any]:

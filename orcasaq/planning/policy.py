@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -49,7 +50,7 @@ class Rule(Strict):
             raise ValueError("write layers as 3, 0-3 or a list of those")
         spans = [span.replace(" ", "") for item in _listed(value) for span in str(item).split(",")]
         for span in spans:
-            if not re.fullmatch(r"\d+(-\d+)?", span) or not _layer_range(span):
+            if not re.fullmatch(r"\d+(-\d+)?", span) or not layer_range(span):
                 raise ValueError(f"{span!r} is not a layer such as 3 or a range such as 0-3")
         return spans
 
@@ -66,6 +67,8 @@ class Rule(Strict):
             if key in self.model_fields_set and not getattr(self, key)
         ]:
             raise ValueError(f"{empty[0]} is an empty list")
+        if any(re.search(r"experts\.[\d\[]", pattern) for pattern in self.pattern):
+            raise ValueError("MLX stacks a layer's experts, so a pattern can't pick out some of them")
         return self
 
     def matches(self, tensor: Tensor) -> bool:
@@ -74,9 +77,9 @@ class Rule(Strict):
             and (not self.projection or tensor.projection in self.projection)
             and (
                 not self.layers
-                or any(tensor.layer in _layer_range(span) for span in self.layers if tensor.layer is not None)
+                or any(tensor.layer in layer_range(span) for span in self.layers if tensor.layer is not None)
             )
-            and (not self.pattern or any(name_matches(tensor, pattern) for pattern in self.pattern))
+            and (not self.pattern or bool(matching_patterns(tensor, self.pattern)))
         )
 
     def __str__(self) -> str:
@@ -86,7 +89,7 @@ class Rule(Strict):
 
 
 class Policy(Strict):
-    format: Literal[1] = 1
+    format: Annotated[Literal[1], BeforeValidator(_number)] = 1
     name: str = "custom"
     description: str = ""
     base_bits: Bits | None = None
@@ -144,14 +147,22 @@ def load_policy(policy: str | Path | Policy) -> Policy:
     return read_yaml(path, Policy)
 
 
-def name_matches(tensor: Tensor, pattern: str) -> bool:
+def matching_patterns(tensor: Tensor, patterns: tuple[str, ...]) -> set[str]:
     """Patterns are globs on the end of the runtime's module path or of the name in the release."""
-    names = (tensor.path, tensor.name, tensor.sources[0], tensor.sources[0].removesuffix(".weight"))
-    if not any(wildcard in pattern for wildcard in "*?["):
-        return any(f".{name}".endswith(f".{pattern}") for name in names)
-    return any(fnmatchcase(name, glob) for name in names for glob in (pattern, f"*.{pattern}"))
+    source = tensor.sources[0].replace(".experts.0.", ".experts.N.")  # It stands for them all.
+    names = (tensor.path, tensor.name, source, source.removesuffix(".weight"))
+    endings = {name.split(".", n)[n] for name in names for n in range(name.count(".") + 1)}
+    plain, globs = _by_kind(patterns)
+    return (endings & plain) | {glob for glob in globs if any(fnmatchcase(ending, glob) for ending in endings)}
 
 
-def _layer_range(span: str) -> range:
+@lru_cache
+def _by_kind(patterns: tuple[str, ...]) -> tuple[frozenset[str], list[str]]:
+    """A fitted policy lists every module by name, and a set keeps that quick."""
+    globs = [pattern for pattern in patterns if re.search(r"[*?\[]", pattern)]
+    return frozenset(patterns).difference(globs), globs
+
+
+def layer_range(span: str) -> range:
     first, _, last = span.partition("-")
     return range(int(first), int(last or first) + 1)

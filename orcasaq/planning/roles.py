@@ -26,7 +26,8 @@ _ROLES: tuple[tuple[Role, str], ...] = (
     ("router", r"\.(gate|router|shared_expert_gate)(\.|$)"),
     ("dense", rf"\.(mlps?|ffn|feed_forward)\.(\d+\.)?({'|'.join(PROJECTIONS)})$"),
 )
-LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.")
+# The language model's layers, not those of an encoder beside it.
+LAYER = re.compile(r"^(?:(?:model|language_model|transformer|backbone|decoder|llm)\.)*layers\.(\d{1,9})\.")
 
 
 def role_of(path: str) -> Role:
@@ -35,4 +36,4 @@ def role_of(path: str) -> Role:
 
 def layer_of(path: str) -> int | None:
     match = LAYER.search(path)
-    return int(match[1]) if match and role_of(path) != "vision" else None
+    return int(match[1]) if match else None

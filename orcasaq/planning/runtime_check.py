@@ -14,8 +14,8 @@ from .plan import Build
 _PROBE = Path(__file__).with_name("runtime_probe.py")
 
 
-def check_loading(builds: tuple[Build, ...]) -> str:
-    """A note on how far loading was checked. Raises if the runtime knows the model and rejects a build."""
+def check_loading(builds: tuple[Build, ...]) -> tuple[str | None, str]:
+    """The runtime that loads the builds, and a note. Raises if the runtime knows the model and rejects a build."""
     layout = builds[0].layout
     family = layout.family
     with tempfile.TemporaryDirectory() as scratch:
@@ -29,15 +29,16 @@ def check_loading(builds: tuple[Build, ...]) -> str:
             [sys.executable, "-P", _PROBE], input=json.dumps(request), capture_output=True, text=True
         )
     if probe.returncode:
-        return f"Loading is unchecked: the runtime failed to start ({probe.stderr.strip().rpartition(chr(10))[2]})."
+        return (
+            None,
+            f"Loading is unchecked: the runtime failed to start ({probe.stderr.strip().rpartition(chr(10))[2]}).",
+        )
     outcome, detail = json.loads(probe.stdout.splitlines()[-1])
     if outcome == "mismatch":
         raise OrcaError(
             f"{detail} A family file (--family) can describe the difference; --no-runtime-check converts regardless."
         )
-    return (
-        f"Names and shapes match what {detail} expects." if outcome == "match" else f"Loading is unchecked: {detail}."
-    )
+    return (None, f"Loading is unchecked: {detail}.") if outcome == "unknown" else (outcome, detail)
 
 
 def _hollow_copy(build: Build, folder: Path) -> str:

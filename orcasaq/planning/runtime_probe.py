@@ -90,7 +90,7 @@ def probe(
                 "mismatch",
                 f"{runtime} shifts {len(changed)} tensors such as {changed[0]} only in a release (see add_one).",
             )
-        return "match", runtime
+        return runtime, " ".join([f"Names and shapes match what {runtime} expects.", *mismatches])
     return ("mismatch", mismatches[0]) if mismatches else ("unknown", "; ".join(unknown))
 
 

@@ -13,7 +13,7 @@ _PRIORITY = ("attention", "other", "shared", "dense", "routed.down", "routed.gat
 
 def parse_size(size: str | int) -> int:
     """Bytes from 96GB, 1.5 TB or 90GiB. GB is decimal, as the Hub and Finder count."""
-    match = re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])(I?)B?|B)?", str(size).strip().upper())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *(?:([KMGT])(I?)B?|B)?", str(size).strip().upper())
     if not match:
         raise OrcaError(f"{size!r} is not a size such as 96GB or 90GiB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))

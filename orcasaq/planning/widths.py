@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..errors import OrcaError, some
 from ..formats import DTYPES, GROUP_SIZES, Width
 from .layout import Layout, Tensor
-from .policy import Policy, Rule, name_matches
+from .policy import Policy, Rule, layer_range, matching_patterns
 from .roles import LINEAR_ROLES
 
 
@@ -56,11 +56,13 @@ class Selection:
 
     def _check_rule(self, rule: Rule, label: str) -> None:
         matched = [tensor for tensor, rules in self.rules.items() if any(rule is other for other in rules)]
+        used = {pattern for tensor in matched if rule.pattern for pattern in matching_patterns(tensor, rule.pattern)}
         for pattern in rule.pattern:
-            if not any(name_matches(tensor, pattern) for tensor in matched):
+            if pattern not in used:
                 raise OrcaError(f"{label[:200]}: the pattern {pattern!r} matches no weight matrix of this model")
-        if rule.layers and not matched:
-            raise OrcaError(f"{label} matches no weight matrix of this model")
+        for span in rule.layers:
+            if not any(tensor.layer in layer_range(span) for tensor in matched):
+                raise OrcaError(f"{label} matches no weight matrix in layers {span}")
         if rule.keep_float or not matched:
             return
         routers = [tensor for tensor in matched if self._bare_router(tensor)]

@@ -1,7 +1,5 @@
 """A folder or repository of safetensors shards: a release, or a build."""
 
-import hashlib
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,7 +7,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..documents import parse_json
+from ..documents import digest, parse_json
 from ..errors import OrcaError, some
 from .headers import MAX_HEADER_BYTES, Stored, read_header
 from .store import Span, Store, open_store, read_whole
@@ -17,7 +15,8 @@ from .store import Span, Store, open_store, read_whole
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_SAMPLES = 256
+_SAMPLE_BYTES = 256
+_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,19 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells releases apart without reading them whole: config, headers, and a revision or sampled weights."""
+        """Tells weights apart without reading them whole, wherever they lie and however they are sharded.
+
+        It covers every name, dtype and shape, and the first bytes of the first and last tensor of each kind.
+        """
         tensors = sorted(self.tensors.values())
-        digest = hashlib.sha256(json.dumps([self.config, self.store.revision, tensors]).encode())
-        if not self.store.revision:
-            for tensor in tensors[:: -(-len(tensors) // _SAMPLES)]:
-                digest.update(self.store.read(Span(tensor.file, tensor.start, tensor.start + min(tensor.nbytes, 4096))))
-        return digest.hexdigest()
+        kinds = [(re.sub(r"\d+", "", tensor.name), tensor) for tensor in tensors if tensor.nbytes]
+        spans = [
+            Span(tensor.file, tensor.start, tensor.start + min(tensor.nbytes, _SAMPLE_BYTES))
+            for tensor in sorted({*dict(kinds).values(), *dict(reversed(kinds)).values()})
+        ]
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            samples = [data.hex() for data in pool.map(self.store.read, spans)]
+        return digest([[tensor[:3] for tensor in tensors], samples])
 
     def modified(self) -> int:
         """When a shard last changed, in nanoseconds. A pinned revision never does."""
@@ -71,7 +76,7 @@ def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoi
     if missing := sorted(set(shards).difference(store.files)):
         held = next((f", which holds {name}" for name, file in (index or {}).items() if file == missing[0]), "")
         raise OrcaError(f"{source} lacks {len(missing)} of {len(shards)} shards, first {missing[0]}{held}")
-    with ThreadPoolExecutor(1 if store.folder else 8) as pool:
+    with ThreadPoolExecutor(1 if store.folder else _REQUESTS) as pool:
         headers = list(pool.map(lambda shard: read_header(store, shard), shards))
     return Checkpoint(store, config, _merge(headers, index or {}, source), index)
 
@@ -106,8 +111,9 @@ def _find_shards(store: Store) -> list[str]:
     if not numbered:
         return found
     first = min(1, *(int(match[2]) for match in numbered))
-    series = {(match[1], len(match[2]), match[3], int(match[4])) for match in numbered}
-    return sorted(f"{stem}{first + n:0{digits}}{end}" for stem, digits, end, count in series for n in range(count))
+    digits = min(len(match[2]) for match in numbered)
+    series = {(match[1], match[3], int(match[4])) for match in numbered}
+    return sorted(f"{stem}{first + n:0{digits}}{end}" for stem, end, count in series for n in range(count))
 
 
 def _merge(headers: list[list[Stored]], index: dict[str, str], source: str | Path) -> dict[str, Stored]:

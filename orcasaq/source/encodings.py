@@ -11,7 +11,7 @@ from .headers import Stored
 
 _SCALE_DTYPES = (*FLOATS, "F8_E8M0", "U8")
 _ACTIVATION_SCALE = re.compile(
-    r"[._](input|activation|output)_scale(_ub|_inv)?$|attn\.(k|v|kv|q|prob)_scale$|_proj\.[kv]_scale$"
+    r"(\.|_proj_)(input|activation|output)_scale(_ub|_inv)?$|attn\.(k|v|kv|q|prob)_scale$|_proj\.[kv]_scale$"
 )
 _WEIGHT_SCALE = re.compile(r"(_scale_inv|\.weight_scale)$")
 _FOREIGN_SUFFIXES = {
@@ -58,7 +58,7 @@ def read_weights(source: Checkpoint, per_head_kv: bool) -> tuple[dict[str, Weigh
             continue
         if name in scales:
             weights[name] = Weight(tensor, scales[name], _block(tensor, scales[name], block, blocks_only))
-        elif _ACTIVATION_SCALE.search(name):
+        elif scales and _ACTIVATION_SCALE.search(name):
             unused.append(name)
         else:
             _refuse_stray(source, tensor)

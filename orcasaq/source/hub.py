@@ -1,8 +1,10 @@
 """Byte ranges of a Hub repository at one pinned revision."""
 
+import re
 import time
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -14,6 +16,7 @@ from .store import Folder, Read, Span, Store, read_file
 RETRIES = 10
 FIRST_WAIT = 0.25
 TIMEOUT = 60
+LARGEST_WHOLE_FILE = 64 << 20  # Some endpoints answer a range of a small file with all of it.
 WORTH_A_REQUEST = 1 << 18  # A smaller gap between two ranges is cheaper to download than to skip.
 _FAILURES = (utils.httpx.HTTPError, OSError, errors.HFValidationError)
 
@@ -28,7 +31,7 @@ class HubRepo:
     def size(self, file: str) -> int:
         if file not in self._sizes:
             cached = self._cached(file)
-            self._sizes[file] = cached.stat().st_size if cached else self._ask_size(file)
+            self._sizes[file] = cached.stat().st_size if cached else self._get(Span(file, 0, 1))[1]
         return self._sizes[file]
 
     def read(self, span: Span) -> bytes:
@@ -36,13 +39,7 @@ class HubRepo:
             return read_file(cached, span)
         data = b""
         for _ in range(RETRIES):
-            start = span.start + len(data)
-            response = self._get(span.file, start, span.stop)
-            if response.status_code == 206:
-                if response.headers.get("content-range", "").startswith(f"bytes {start}-"):
-                    data += response.content[: span.stop - start]
-            elif len(response.content) == self.size(span.file):  # Small files may come whole.
-                return response.content[span.start : span.stop]
+            data += self._get(span._replace(start=span.start + len(data)))[0]
             if len(data) == span.stop - span.start:
                 return data
         raise OrcaError(f"{self.name}: the Hub keeps sending too few bytes of {span.file}")
@@ -66,26 +63,33 @@ class HubRepo:
         found = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
         return Path(found) if isinstance(found, str) else None
 
-    def _ask_size(self, file: str) -> int:
-        response = self._get(file, 0, 1)
-        total = response.headers.get("content-range", "").rpartition("/")[2]
-        return int(total) if total.isdigit() else len(response.content)
-
-    def _get(self, file: str, start: int, stop: int) -> "utils.httpx.Response":
-        url = hub.hf_hub_url(self.name, file, revision=self.revision)
+    def _get(self, span: Span) -> tuple[bytes, int]:
+        """As much of the span as arrives, and the size of the whole file."""
+        url = hub.hf_hub_url(self.name, span.file, revision=self.revision)
         headers = utils.build_hf_headers() | {
-            "Range": f"bytes={start}-{stop - 1}",
+            "Range": f"bytes={span.start}-{span.stop - 1}",
             "Accept-Encoding": "identity",
         }
+        chunks = []
         try:
-            response = utils.http_backoff(
+            with utils.http_stream_backoff(
                 "GET", url, headers=headers, timeout=TIMEOUT, max_retries=RETRIES, base_wait_time=FIRST_WAIT
-            )
-            if response.status_code != 416:  # The answer for an empty file.
+            ) as response:
+                if response.status_code == 416:  # The answer for an empty file.
+                    return b"", 0
                 utils.hf_raise_for_status(response)
+                ranged = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("content-range", ""))
+                first, size = map(int, ranged.groups() if ranged else (0, response.headers.get("content-length", -1)))
+                if first > span.start or not (ranged or 0 <= size <= LARGEST_WHOLE_FILE):
+                    raise OrcaError(
+                        f"{self.name}: the endpoint ignores byte ranges of {span.file}; download the release first"
+                    )
+                with suppress(utils.httpx.TransportError):  # The caller asks again for the rest.
+                    for chunk in response.iter_bytes():
+                        chunks.append(chunk)
         except _FAILURES as error:
-            raise OrcaError(f"{self.name}: can't fetch {file}: {_cause(error)}") from error
-        return response
+            raise OrcaError(f"{self.name}: can't fetch {span.file}: {_cause(error)}") from error
+        return b"".join(chunks)[span.start - first : span.stop - first], size
 
 
 def open_hub(name: str, revision: str | None) -> Store:

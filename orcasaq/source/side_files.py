@@ -12,10 +12,12 @@ from .store import Store, read_whole
 
 # A list of what is wanted, because builds get published and folders hold notes and keys as well.
 _WANTED = re.compile(
-    r"(?!\.|hf_quant_config|quant\w*_config|adapter_config)"
-    r"(tokenizer[\w.]*\.(json|model(\.v\d+)?)|[\w.-]+\.(model|tiktoken|jinja)|\w+_config\.json|vocab\.(json|txt)"
-    r"|merges\.txt|(special_tokens_map|added_tokens|chat_template|tekken)\.json|SYSTEM_PROMPT\.txt"
-    r"|additional_chat_templates/\w[\w.-]*\.jinja|(?i:(model[_-])?licen[cs]e|notice|use_policy)([-_]\w+)*(\.md|\.txt)?)"
+    r"(tokenizer|generation|processor|((video|image|audio)_)?preprocessor)_config\.json"
+    r"|(tokenizer|vocab|special_tokens_map|added_tokens|chat_template|tekken)\.json|(vocab|merges)\.txt"
+    r"|(tokenizer|tiktoken|spiece|sentencepiece(\.bpe)?)\.model(\.v\d+)?|\w[\w.-]*\.tiktoken"
+    r"|(chat_template\w*|additional_chat_templates/\w[\w.-]*)\.jinja|SYSTEM_PROMPT\.txt"
+    r"|((MODEL[_-])?LICEN[CS]E|(THIRD_PARTY_)?NOTICES?|USE_POLICY)(?!.KEY)([-_.][A-Z0-9][\w.-]*)?(\.md|\.txt)?"
+    r"|[Ll]icen[cs]e(\.md|\.txt)?"
 )
 
 
@@ -25,6 +27,7 @@ def read_side_files(source: Checkpoint) -> dict[str, bytes]:
     # Code that the configs name is copied for the user's tokenizer, and never run here.
     configs = [source.config, *(_config(files, file) for file in files if file.endswith("_config.json"))]
     modules = re.findall(r"(\w+)\.\w+", str([config.get("auto_map") for config in configs]))
+    modules.append(str(source.config.get("model_file", "")).removesuffix(".py"))
     while modules:
         file = f"{modules.pop()}.py"
         if file in store.files and file not in files:

@@ -7,6 +7,7 @@ from typer import Option
 
 from ...errors import some
 from ..options import Device as Device
+from ..options import Dtype as Dtype
 from ..output import print_table, say
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ GroupSize = Annotated[int | None, Option(help="[default: 32 for int4wo, 64 for M
 Rounding = Annotated[str, Option(help="For MLX schemes: search or nearest.")]
 Strategy = Annotated[str, Option(help="isolated, marginal or, for quant-recipe's curve, greedy.")]
 Granularity = Annotated[str, Option(help="layer, linear or role.")]
-Dtype = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
 IncludePadding = Annotated[bool, Option("--include-padding", help="Count padded positions, as Firefly does.")]
 MaxMeasurements = Annotated[int, Option(min=0, help="Refuse a search that takes more; 0 is no limit.")]
 Eval = Annotated[Path | None, Option("--eval", help="Text for perplexity.  [default: built in]")]
@@ -54,6 +54,6 @@ def print_findings(findings: list[dict[str, Any]], shown: int) -> None:
 def print_notes(study: "Study", policy: Path | None = None) -> None:
     for reason in dict.fromkeys(study.skipped.values()):
         say(f"Left in float, as {reason}: {some(name for name, its in study.skipped.items() if its == reason)}")
-    if policy:
+    if policy and policy.exists():
         rounding = "search" if getattr(study.scheme, "search", True) else "nearest"
         say(f"To build it: orcasaq convert SRC -o OUT --policy {policy} --rounding {rounding}")

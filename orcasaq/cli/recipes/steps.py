@@ -18,7 +18,7 @@ def quant_step(
     eval_max_length: options.EvalMaxLength = 512,
     include_padding: options.IncludePadding = False,
     device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
+    dtype: Annotated[str | None, Option(help="[default: the reference's]")] = None,
     top_n: options.TopN = 10,
     export_policy: options.ExportPolicy = None,
     report_json: options.ReportJson = None,
@@ -29,7 +29,9 @@ def quant_step(
     from firefly_bridge.recipes.study import Setup, Study
 
     recipe, stored, parsed = files.read_recipe(policy), taps.read_reference(reference), Bar.parse(bar)
-    study = Study(Setup(recipe.model_id, inputs, device, dtype, include_padding), recipe.parsed_scheme())
+    study = Study(
+        Setup(recipe.model_id, inputs, device, dtype or stored.manifest.dtype, include_padding), recipe.parsed_scheme()
+    )
     judge = make_metric(study.runner, metric, evaluation, eval_max_length)
     report = steps.step(
         study, recipe, stored, judge, parsed, baseline_metric, top_n, files.Exports(policy=export_policy)

@@ -1,0 +1,2 @@
+model_types: [dots1]
+stack_as: experts
