@@ -70,7 +70,7 @@ def makers(release: Path) -> dict[str, Maker]:
     uniform = {f"{bits}bit": {"q_bits": bits} for bits in (4, 3)}
     mixed = {name: {"quant_predicate": name} for name in ("mixed_4_6", "mixed_3_6", "mixed_3_4", "mixed_2_6")}
     found: dict[str, Maker] = {label: partial(make_ours, release, *settings) for label, settings in OURS.items()}
-    found["mlx-lm uniform"] = partial(make_peers, release, uniform | {"5bit": {"q_bits": 5}}, False)
+    found["mlx-lm -q"] = partial(make_peers, release, uniform | {"5bit": {"q_bits": 5}}, False)
     found["mlx-lm mixed"] = partial(make_peers, release, mixed, False)
     if find_spec("optiq"):  # pip install --no-deps mlx-optiq: it pins an older transformers.
         found["mlx-optiq range search"] = partial(make_peers, release, uniform, True)

@@ -37,7 +37,7 @@ class Job:
             self.folders = {build: folder for build, folder in folders.items() if build.bits in journal.job["pending"]}
         else:
             if len(folders) > 1 and (others := [name for name in _contents(out) if not re.fullmatch(r"\dbit", name)]):
-                raise OrcaError(f"{out} already holds {some(others)}. {_ELSEWHERE}")
+                raise OrcaError(f"{out} already holds {some(others)}. Give a new or empty folder")
             self.folders = {build: folder for build, folder in folders.items() if not self._is_built(build, folder)}
         self._check_space()
         if not (journal.done and self._shards_are_in_place()):
@@ -88,7 +88,7 @@ class Job:
             return False
         manifest = read_manifest(folder) if CONFIG in contents else None
         if manifest is None:
-            raise OrcaError(f"{folder} is not empty: it holds {some(contents)}. {_ELSEWHERE}")
+            raise OrcaError(f"{folder} is not empty: it holds {some(contents)}. Give a new or empty folder")
         changed = _differences(manifest, self._descriptions[build])
         copied = all(
             (folder / name).is_file() and (folder / name).read_bytes() == data
