@@ -17,7 +17,7 @@ from .journal import JOURNAL, Journal
 from .manifest import describe_job, finish_build, read_manifest
 from .units import Checksums, flush
 
-COMMIT_SECONDS = 0.5
+COMMIT_SECONDS = 0.1  # Flushing often also keeps few pages dirty, which measured faster.
 _CLUTTER = re.compile(rf"\.DS_Store|\._.*|lost\+found|{JOURNAL}")
 _ELSEWHERE = "Give another folder, or delete this one to start again"
 

@@ -1,6 +1,7 @@
 """Decode, quantize and dequantize matrices. Every function releases the GIL while it works."""
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
@@ -29,8 +30,11 @@ def quantize(matrix: Encoded, widths: Sequence[Width], importance: np.ndarray | 
     bands = _aligned((len(widths) + 1, max(TILE, columns // 4 * LANES)), np.uint32)
     largest = np.zeros(LANES, np.uint32)
     weighting = np.empty(0, np.float32) if importance is None else np.ascontiguousarray(importance, np.float32)
-    scratch = _aligned((TILE + 2 * LANES,), np.float32)
-    loops.quantize_matrix(*_arguments(matrix), np.array(widths), weighting, scratch, bands, packed, grids, largest)
+    tile = _aligned((TILE,), np.float32)
+    band_grids = _aligned((len(widths), 2, LANES * columns // min(GROUP_SIZES)), np.float32)
+    loops.quantize_matrix(
+        *_arguments(matrix), np.array(widths), weighting, tile, band_grids, bands, packed, grids, largest
+    )
     _check_codes(largest, matrix.dtype)
     results = []
     for words, grid, (bits, size) in zip(packed, grids, widths):
@@ -110,7 +114,7 @@ def _whole_bands(matrix: np.ndarray, dtype: type) -> np.ndarray:
 
 def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """A vector that straddles two cache lines takes twice as long to store."""
-    count = shape[0] * (shape[1] if len(shape) > 1 else 1)
+    count = prod(shape)
     buffer: np.ndarray = np.empty(count + LANES, dtype)
     skip = -buffer.__array_interface__["data"][0] % VECTOR_BYTES // 4
     return buffer[skip : skip + count].reshape(shape)

@@ -17,14 +17,14 @@ def quantize_matrix(
     scale_offsets: np.ndarray,
     widths: np.ndarray,
     importance: np.ndarray,
-    scratch: np.ndarray,
+    tile: np.ndarray,
+    fitted: np.ndarray,
     bands: np.ndarray,
     packed: np.ndarray,
     grids: np.ndarray,
     largest: np.ndarray,
 ) -> None:
     """Decode each tile once, then fit and pack it at every width. With no `importance`, round as MLX does."""
-    tile, fitted = scratch[:TILE], scratch[TILE:]
     words = bands[len(widths)]
     for row in range(0, layout.rows, LANES):
         for first in range(0, layout.columns, TILE_COLUMNS):
@@ -32,7 +32,7 @@ def quantize_matrix(
             store(largest, 0, max(seen, load(largest, 0)))
             for target in range(len(widths)):
                 bits, size = widths[target, 0], widths[target, 1]
-                top, groups = np.float32((1 << bits) - 1), layout.columns // size
+                top = np.float32((1 << bits) - 1)
                 for column in range(first, min(first + TILE_COLUMNS, layout.columns), size):
                     group = tile[(column - first) * LANES :]
                     if len(importance):
@@ -42,15 +42,14 @@ def quantize_matrix(
                     pack_group(group, size, scale, bias, bits, bands[target], column * bits // 32 * LANES)
                     if layout.dropped_bits == 16:
                         scale, bias = shorten(scale, 16), shorten(bias, 16)
-                    store(fitted, 0, scale)
-                    store(fitted, LANES, bias)
-                    at = row * groups + column // size
-                    for lane in range(LANES):
-                        grids[target, 0, at + lane * groups] = fitted[lane]
-                        grids[target, 1, at + lane * groups] = fitted[LANES + lane]
+                    store(fitted[target, 0], column // size * LANES, scale)
+                    store(fitted[target, 1], column // size * LANES, bias)
         for target in range(len(widths)):
             count = layout.columns * widths[target, 0] // 32
             write_rows(bands[target], 0, count, packed[target], row * count, count)
+            groups = layout.columns // widths[target, 1]
+            for field in range(2):
+                write_rows(fitted[target, field], 0, groups, grids[target, field], row * groups, groups)
 
 
 @kernel
