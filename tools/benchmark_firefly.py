@@ -1,6 +1,6 @@
 """Time `orcasaq firefly` against firefly-ml as whole processes, and compare their answers.
 
-python -m tools.benchmark_firefly [--greedy-k 8]
+python -m tools.benchmark_firefly
 """
 
 import json
@@ -20,11 +20,13 @@ TOOLS: dict[str, list[object]] = {
 }
 
 
-def main(greedy_k: int = 8) -> None:
+def main() -> None:
+    greedy = ["quant-recipe", "--strategy", "greedy"]
     searches = {
         "isolated, 30 layers": ["quant-sensitivity"],
         "isolated, 210 linears": ["quant-sensitivity", "--granularity", "linear"],
-        f"greedy, 30 layers, k={greedy_k}": ["quant-recipe", "--strategy", "greedy", "--k-values", f"1,{greedy_k}"],
+        "greedy, 30 layers, to k=8": greedy,
+        "greedy, 210 linears, to k=2": [*greedy, "--granularity", "linear", "--k-values", "1,2"],
     }
     print(
         "| Search | firefly-ml, s | orcasaq, s | Times faster | Largest difference in a score |\n|---|---|---|---|---|"
