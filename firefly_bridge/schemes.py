@@ -51,7 +51,9 @@ class Torchao:
         holder = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         holder.weight = nn.Parameter(weight, requires_grad=False)
         quantize_(holder, self._config(weight.device))
-        return holder.weight
+        quantized = holder.weight
+        vars(holder).clear()  # torchao ties the holder into a reference cycle, which would keep every layer alive.
+        return quantized
 
     def variant(self, site: Site, layout: Layout) -> Variant:
         return self

@@ -1,4 +1,6 @@
+import gc
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from firefly_bridge.evaluation import built_candidate
 from firefly_bridge.running.measure import measure
 from firefly_bridge.running.runner import Runner
 from firefly_bridge.running.variants import Rounded, planned_candidate
+from firefly_bridge.schemes import parse_scheme
 from firefly_bridge.texts import Window, make_batches
 from orcasaq import OrcaError
 from orcasaq.api import make_plan
@@ -130,3 +133,15 @@ def test_a_quantized_head_is_loaded_once_not_for_each_window(releases, monkeypat
     coarse, fine = measure(runner, candidates, make_batches([Window(IDS[0].tolist())] * 10))
     assert len(loads) <= 4 and coarse.kl[9].mean() > 100 * fine.kl[9].mean() > 0
     assert runner.model.device.type == "cpu"
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "int8wo", "int4wo"])
+def test_torchao_weights_are_freed_without_waiting_for_the_collector(scheme):
+    quantize = parse_scheme(scheme).quantize
+    quantize(torch.ones(64, 64))
+    gc.disable()
+    try:
+        held = weakref.ref(quantize(torch.ones(64, 64)))
+        assert held() is None
+    finally:
+        gc.enable()
