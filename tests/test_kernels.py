@@ -95,7 +95,10 @@ def test_search_never_has_more_weighted_error_than_nearest():
             restored = kernels.dequantize(kernels.quantize(encoded(values), [width], weighting)[0], width)
             errors.append(((restored - values.double().numpy()) ** 2 * importance).sum(1))
         assert (errors[1] <= errors[0] * 1.001).all(), width
-        assert np.median(errors[1][8:20] / errors[0][8:20]) < 0.9, width
+        if width.bits == 2:
+            assert np.array_equal(*errors)
+        else:
+            assert np.median(errors[1][8:20] / errors[0][8:20]) < 0.9, width
 
 
 def test_values_that_overflow_once_scaled_are_refused():

@@ -67,8 +67,7 @@ def fit_search(
         total += importance[column]
     best_scale, best_bias = scale, bias = _anchored_grid(low, high, top)
     best_error = splat(np.inf)
-    # At 2 bits the other starts lower the weight error, yet raised KL on a real model.
-    for start in range(5 if top > 3 else 1):
+    for start in range(5):
         if start:
             below, above = 0.5 * (start & 1), 0.5 * (start >> 1 & 1)
             scale, bias = step * (1 - (below + above) / top), fma(step, below, low)

@@ -35,7 +35,8 @@ def quantize_matrix(
                 top = np.float32((1 << bits) - 1)
                 for column in range(first, min(first + TILE_COLUMNS, layout.columns), size):
                     group = tile[(column - first) * LANES :]
-                    if len(importance):
+                    # At 2 bits, every search tried lowered weight error and raised KL on some real model.
+                    if len(importance) and bits > 2:
                         scale, bias = fit_search(group, size, top, importance[column:], layout.dropped_bits)
                     else:
                         scale, bias = fit_nearest(group, size, top)
