@@ -31,6 +31,11 @@ class Gain(NamedTuple):
     described: bool
 
 
+def is_searched(base_bits: int) -> bool:
+    """In a 2-bit build, searching even the wider matrices raised KL on each real model tried."""
+    return base_bits > 2
+
+
 def find_gain(layout: Layout, tensor: Tensor) -> Gain | None:
     name = tensor.sources[0]
     layer, leaf = LAYER.search(name), tensor.path.rpartition(".")[2]

@@ -220,3 +220,11 @@ def test_memory_doesnt_grow_with_the_expert_count(release, tmp_path):
         for folder in (f"{experts}", f"out{experts}"):
             shutil.rmtree(tmp_path / folder)
     assert peaks[1] < min(peaks[0] + 30, 1000)
+
+
+def test_search_leaves_a_2_bit_build_as_nearest_makes_it(release, tmp_path):
+    found = {}
+    for rounding in ("search", "nearest"):
+        convert(release, tmp_path / rounding, "3,2", rounding=rounding)
+        found[rounding] = [(tmp_path / rounding / f"{bits}bit/model.safetensors").read_bytes() for bits in (3, 2)]
+    assert [ours == theirs for ours, theirs in zip(*found.values())] == [False, True]

@@ -15,7 +15,7 @@ from orcasaq.errors import OrcaError
 from orcasaq.formats import Width
 from orcasaq.planning.layout import Layout, Tensor
 from orcasaq.planning.plan import Build
-from orcasaq.rounding import decode_slab, find_gain, importance, round_slab
+from orcasaq.rounding import decode_slab, find_gain, importance, is_searched, round_slab
 from orcasaq.source.slabs import Slab
 
 from .sites import Loaded, Pieces, Site
@@ -84,6 +84,7 @@ def stored_forms(site: Site, layout: Layout) -> list[Tensor]:
 
 def planned_candidate(build: Build, sites: Sequence[Site], search: bool) -> dict[Site, Variant]:
     """The weights that `convert` would write for this plan."""
+    search = search and is_searched(build.bits)
     widths = {entry.tensor.name: entry.width for entry in build.entries}
     chosen = {site: tuple(widths.get(form.name) for form in stored_forms(site, build.layout)) for site in sites}
     return {site: Rounded(its_widths, search) for site, its_widths in chosen.items() if any(its_widths)}

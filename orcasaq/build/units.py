@@ -6,6 +6,7 @@ Units are independent and can be run twice, which is all that threads, resuming 
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from zlib_ng import zlib_ng
 from ..formats import Packed, Width, narrow
 from ..planning.layout import Tensor
 from ..planning.plan import Build
-from ..rounding import Gain, find_gain, float_values, importance, round_slab
+from ..rounding import Gain, find_gain, float_values, importance, is_searched, round_slab
 from ..source.headers import Stored
 from ..source.slabs import Slab
 from ..source.store import Store
@@ -124,14 +125,16 @@ def run_unit(store: Store, search: bool, unit: list[Task]) -> Checksums:
     read = store.prefetch(span for task in unit for span in task.slab.spans())
     with Writer() as writer:
         for route, row, slab in unit:
-            widths = list(dict.fromkeys(output.width for output in route.outputs if output.width))
-            if not widths:
+            if route.outputs[0].width is None:
                 floats = float_values(slab, read, route.outputs[0].stored[0].dtype, route.add_one)
                 for output in route.outputs:
                     writer.write(output, row, [floats])
                 continue
-            weighting = importance(store, route.gain, slab.shape[1]) if search else None
-            rounded = dict[Width | None, Packed](zip(widths, round_slab(slab, read, widths, weighting)))
-            for output in route.outputs:
-                writer.write_packed(output, row, rounded[output.width])
+            for searching, group in groupby(route.outputs, lambda output: search and is_searched(output.bits)):
+                outputs = list(group)
+                widths = list(dict.fromkeys(output.width for output in outputs if output.width))
+                weighting = importance(store, route.gain, slab.shape[1]) if searching else None
+                rounded = dict[Width | None, Packed](zip(widths, round_slab(slab, read, widths, weighting)))
+                for output in outputs:
+                    writer.write_packed(output, row, rounded[output.width])
         return writer.checksums
