@@ -6,6 +6,7 @@ Units are independent and can be run twice, which is all that threads, resuming 
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -122,7 +123,8 @@ def make_units(routes: dict[Tensor, Route], skip: Collection[Tensor] = ()) -> It
 
 
 def run_unit(store: Store, search: bool, unit: list[Task]) -> Checksums:
-    read = store.prefetch(span for task in unit for span in task.slab.spans())
+    # Remembers one slab and its scales, which a 2-bit build rounds apart from the searched ones.
+    read = lru_cache(3)(store.prefetch(span for task in unit for span in task.slab.spans()))
     with Writer() as writer:
         for route, row, slab in unit:
             if route.outputs[0].width is None:
