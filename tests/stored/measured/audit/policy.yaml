@@ -1,0 +1,45 @@
+format: 1
+name: fitted
+description: Fitted by an audit of orcasaq.
+base_bits: 4
+group_size:
+  '2': 32
+  '3': 32
+rules:
+- projection:
+  - down
+  offset: 1
+- role:
+  - shared
+  offset: 2
+  group_size: 64
+- pattern:
+  - model.layers.2.self_attn.k_proj
+  - model.layers.2.self_attn.o_proj
+  - model.layers.2.self_attn.q_proj
+  - model.layers.2.self_attn.v_proj
+  bits: 3
+  group_size: 32
+- pattern:
+  - model.layers.0.mlp.gate_proj
+  - model.layers.0.mlp.up_proj
+  - model.layers.1.self_attn.k_proj
+  - model.layers.1.self_attn.o_proj
+  - model.layers.1.self_attn.q_proj
+  - model.layers.1.self_attn.v_proj
+  - model.layers.1.mlp.gate_proj
+  - model.layers.1.mlp.up_proj
+  - model.layers.2.mlp.down_proj
+  - model.layers.2.mlp.gate_proj
+  - model.layers.2.mlp.up_proj
+  bits: 4
+  group_size: 32
+- pattern:
+  - model.layers.0.self_attn.k_proj
+  - model.layers.0.self_attn.o_proj
+  - model.layers.0.self_attn.q_proj
+  - model.layers.0.self_attn.v_proj
+  - model.layers.0.mlp.down_proj
+  - model.layers.1.mlp.down_proj
+  bits: 5
+  group_size: 32
