@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from orcasaq.build.manifest import EVALUATION, EVALUATION_PLOT
-from orcasaq.build.reader import BuildReader
-from orcasaq.documents import json_bytes, write_atomically
+from orcasaq.artifact.evaluation import EVALUATION_PLOT, Evaluation, write_evaluation
+from orcasaq.artifact.naming import find_builds
+from orcasaq.artifact.reader import BuildReader
+from orcasaq.documents import write_atomically
 from orcasaq.errors import OrcaError
 from orcasaq.planning.layout import Layout
-from orcasaq.verification import find_builds
+from orcasaq.plots import frontier_plot
+from orcasaq.verifying.identity import SourceIdentity
 
 from . import texts
-from .plots import frontier_plot
 from .running.measure import Measurement, interval, mean, measure, resampled_means, resamples
 from .running.runner import Runner
 from .running.variants import Built, Candidate
@@ -41,16 +42,17 @@ def evaluate(
     readers = {folder: BuildReader(folder) for build in given for folder in find_builds(build)}
     corpus, first = texts.read_corpus(text or texts.EVALUATION), next(iter(readers.values()))
     runner = Runner(Layout(first.open_source(source, revision), first.family), device, dtype)
+    identity = SourceIdentity(runner.layout, progress)
     for folder, reader in readers.items():
-        if reader.manifest and reader.manifest["source"]["fingerprint"] != runner.layout.source.fingerprint:
-            raise OrcaError(f"{folder} was not made from this source: its own is {reader.manifest['source']['name']}")
-        if reader.manifest and (reader.manifest["calibration"] or {}).get("sha256") == corpus.sha256:
+        if reader.manifest and not identity.is_source_of(reader):
+            raise OrcaError(f"{folder} was not made from this source: its own is {reader.manifest.source.name}")
+        if reader.manifest and reader.manifest.calibration and reader.manifest.calibration.sha256 == corpus.sha256:
             raise OrcaError(f"{folder} was calibrated on this same text, so the result would flatter it")
     batches = texts.make_batches(texts.cut_windows(corpus, runner.tokenizer, WINDOW, max_tokens))
     candidates = [built_candidate(runner, reader) for reader in readers.values()]
     reference, *measured = measure(runner, [{}, *candidates], batches, label="Evaluating" if progress else None)
     about = {
-        "format": 1,
+        "format": 2,
         "dtype": runner.dtype_name,
         "text": {"name": corpus.name, "tokens": texts.count_tokens(batches)},
     }
@@ -94,9 +96,9 @@ def _save(readers: dict[Path, BuildReader], results: dict[Path, dict[str, Any]])
     }
     series = defaultdict(list)
     for folder, manifest in ours.items():
-        point = (results[folder]["tensor_bytes"], results[folder]["kl_mean"], f"{manifest['bits']}-bit")
-        series[f"{manifest['policy']['name']}, {manifest['rounding']}"].append(point)
+        point = (results[folder]["tensor_bytes"], results[folder]["kl_mean"], manifest.label)
+        series[f"{manifest.policy['name']}, {manifest.rounding}"].append(point)
     plot = frontier_plot(series) if ours else b""
     for folder, manifest in ours.items():
         write_atomically(folder / EVALUATION_PLOT, plot)
-        write_atomically(folder / EVALUATION, json_bytes(results[folder] | {"manifest_crc32": manifest["crc32"]}))
+        write_evaluation(folder, manifest, Evaluation(**results[folder]))

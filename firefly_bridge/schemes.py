@@ -8,10 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from orcasaq import kernels
 from orcasaq.errors import OrcaError
-from orcasaq.formats import BITS, GROUP_SIZES, Encoded, Width
+from orcasaq.formats.encoded import Encoded
+from orcasaq.formats.quant import BITS, GROUP_SIZES, Quant
 from orcasaq.planning.layout import Layout
+from orcasaq.rounding.kernels import matrices as kernels
+from orcasaq.rounding.methods import Quantize, Rounding
 
 from .running.sites import Loaded, Site
 from .running.variants import SOURCE, Rounded, Variant, stored_forms
@@ -110,24 +112,26 @@ def _trial(scheme: Torchao, shape: tuple[int, int], dtype: torch.dtype, device: 
 class Mlx:
     bits: int
     group_size: int
-    search: bool
+    rounding: Rounding
 
     @property
     def name(self) -> str:
         return f"mlx{self.bits}"
 
     @property
-    def width(self) -> Width:
-        return Width(self.bits, self.group_size)
+    def width(self) -> Quant:
+        return Quant(self.bits, self.group_size)
 
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:
         values = weight.float().cpu().numpy()
-        even = torch.ones(values.shape[1]).numpy() if self.search else None
-        (packed,) = kernels.quantize(Encoded.unscaled(values), [self.width], even)
+        (packed,) = kernels.quantize(Encoded.unscaled(values), [self._action("BF16")])
         return torch.from_numpy(kernels.dequantize(packed, self.width)).to(weight)
 
     def variant(self, site: Site, layout: Layout) -> Variant:
-        return Rounded((self.width,) * len(stored_forms(site, layout)), self.search)
+        return Rounded((self._action(layout.dtype),) * len(stored_forms(site, layout)))
+
+    def _action(self, dtype: str) -> Quantize:
+        return Quantize(self.width, self.rounding.at(self.bits), dtype)
 
     def obstacle(self, site: Site, layout: Layout) -> str | None:
         odd = [form.shape[-1] for form in stored_forms(site, layout) if form.shape[-1] % self.group_size]
@@ -150,16 +154,16 @@ def parse_scheme(name: str, group_size: int | None = None, rounding: str = "sear
         raise OrcaError(f"scheme must be one of {', '.join([*TORCHAO, *(f'mlx{bits}' for bits in BITS)])}, not {name}")
     if group_size not in (None, *GROUP_SIZES):
         raise OrcaError(f"MLX has groups of 32, 64 or 128, not {group_size}")
-    return Mlx(int(match[1]), group_size or 64, is_search(rounding))
+    return Mlx(int(match[1]), group_size or 64, data_free_rounding(rounding))
 
 
-def is_search(rounding: str) -> bool:
+def data_free_rounding(rounding: str) -> Rounding:
     if rounding not in ("search", "nearest"):
         raise OrcaError(
             f"rounding must be search or nearest here, not {rounding}. "
             "A policy fitted with search also suits `convert --rounding calibrated`"
         )
-    return rounding == "search"
+    return Rounding(rounding)
 
 
 def dtype_for(scheme: str | None, dtype: str, device: torch.device) -> str:

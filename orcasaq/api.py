@@ -1,162 +1,186 @@
-"""The Python interface. Each function is one verb of the command line."""
+"""The Python interface. Each function is one verb of the command line.
 
-import sys
+Each imports its work when it is called, so that importing the package, and `orcasaq --help`, wait for nothing.
+"""
+
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import OrcaError, naming_extras, printable, some
-from .families import find_family
-from .formats import BITS
-from .planning.layout import Layout
-from .planning.plan import Build, Plan
-from .planning.policy import Policy, load_policy
-from .planning.runtime_check import check_loading
-from .planning.summary import summarize
-from .planning.target_size import fit_to_size, parse_size
-from .planning.widths import Selection
-from .source.checkpoint import open_checkpoint
-from .source.side_files import read_side_files, stop_token_note
+from .errors import OrcaError, naming_extras
 
 if TYPE_CHECKING:
-    from .verification import Verification
-
-Location = str | Path
-ROUNDINGS = ("search", "nearest", "calibrated")
+    from .planning.policy import Policy
+    from .results import Verification
 
 
 def plan(
-    source: Location,
+    source: str | Path,
     bits: int | str | Iterable[int] | None = None,
-    policy: Location | Policy | None = None,
+    policy: "str | Path | Policy | None" = None,
     *,
     target_size: str | int | None = None,
-    family: Location | None = None,
+    family: str | Path | None = None,
     revision: str | None = None,
     runtime_check: bool = True,
 ) -> dict[str, Any]:
-    """What `convert` would write, from headers alone: the same data as `orcasaq plan --json`."""
-    planned = make_plan(source, bits, policy, target_size, family, revision)
-    return summarize(_checked(planned, runtime_check))
+    """What `convert` would write, without converting anything.
+
+    Args:
+        source: The release: a folder, or a Hub id such as "owner/name".
+        bits: The base width, or several: 4, [6, 4] or "6,4". The default is the policy's own, or 4.
+        policy: The name of a built-in policy, or a YAML file. The default is "orcasaq", or "always-on" for a size.
+        target_size: In place of `bits`, the most that the build's folder may take: bytes, "96GB" or "90GiB".
+        family: A YAML file that describes the architecture.
+        revision: A branch, tag or commit of a Hub source.
+        runtime_check: Whether to ask the installed MLX runtimes if they would load the builds.
+
+    Returns:
+        A `results.PlanSummary` as plain data, the same as `orcasaq plan --json` prints.
+
+    Raises:
+        OrcaError: For bad input, or a build that the runtime would reject.
+    """
+    from .planning.planner import make_plan, with_loading_checked
+    from .planning.summary import summarize
+
+    planned = make_plan(source, bits, policy, target_size=target_size, family=family, revision=revision)
+    return summarize(with_loading_checked(planned, runtime_check)).model_dump()
 
 
 def convert(
-    source: Location,
-    out: Location,
+    source: str | Path,
+    out: str | Path,
     bits: int | str | Iterable[int] | None = None,
-    policy: Location | Policy | None = None,
+    policy: "str | Path | Policy | None" = None,
     rounding: str = "search",
     *,
     target_size: str | int | None = None,
-    family: Location | None = None,
+    family: str | Path | None = None,
     revision: str | None = None,
     runtime_check: bool = True,
-    calib: Location | None = None,
+    calib: str | Path | None = None,
     device: str = "auto",
     threads: int | None = None,
     scheduler: str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Write the builds, or finish an interrupted run. Returns the plan, with each build's `path`."""
-    if rounding not in ROUNDINGS:
-        raise OrcaError(f"rounding must be one of {', '.join(ROUNDINGS)}, not {rounding}")
-    if calib and rounding != "calibrated":
+    """Write MLX builds, or finish an interrupted run.
+
+    Args:
+        source: The release: a folder, or a Hub id such as "owner/name".
+        out: The build's folder. Several widths go in `out`/6bit, `out`/4bit and so on.
+        bits: The base width, or several: 4, [6, 4] or "6,4". The default is the policy's own, or 4.
+        policy: The name of a built-in policy, or a YAML file. The default is "orcasaq", or "always-on" for a size.
+        rounding: "search", which needs no data; "nearest", as `mx.quantize` does; or "calibrated".
+        target_size: In place of `bits`, the most that the build's folder may take: bytes, "96GB" or "90GiB".
+        family: A YAML file that describes the architecture.
+        revision: A branch, tag or commit of a Hub source.
+        runtime_check: Whether to ask the installed MLX runtimes first if they would load the builds.
+        calib: A text file for calibrated rounding. The default is the built-in text.
+        device: Where calibration runs the model: "auto", "cuda", "mps" or "cpu".
+        threads: The default is one a core, or 8 for a Hub source.
+        scheduler: The address of a dask.distributed cluster to run on.
+        progress: Whether to show notes, warnings and progress bars on stderr.
+
+    Returns:
+        What `plan` returns, with each build's folder as its `path`.
+
+    Raises:
+        OrcaError: For bad input, a damaged source, or a folder that holds something else.
+        OSError: For a fault of the disk. The same call then carries on.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    from .planning.planner import make_plan, with_loading_checked
+    from .planning.summary import summarize
+    from .progress import tell
+    from .rounding.methods import Rounding
+
+    method = Rounding.parse(rounding)
+    is_calibrated = method is Rounding.CALIBRATED
+    if calib and not is_calibrated:
         raise OrcaError("calibration text is used only by --rounding calibrated")
-    if scheduler and rounding == "calibrated":
+    if scheduler and is_calibrated:
         raise OrcaError("calibrated rounding runs the model layer by layer, so it can't use a cluster")
     if threads is not None and threads < 1:
         raise OrcaError(f"threads must be at least 1, not {threads}")
-    planned = make_plan(source, bits, policy, target_size, family, revision)
+    folder = Path(out).expanduser()
+
+    planned = make_plan(source, bits, policy, method, target_size=target_size, family=family, revision=revision)
     with ThreadPoolExecutor(1) as pool:  # The runtime answers while numba starts up.
-        checking = pool.submit(_checked, planned, runtime_check)
-        from .build.job import build_folders, open_job
-        from .build.run import local_workers, run_units
-        from .build.units import make_routes
+        checking = pool.submit(with_loading_checked, planned, runtime_check)
+        from .converting.converter import write_builds
+        from .converting.destination import build_folders
+        from .converting.workers import Threads, Workers
+        from .threads import threads_to_read
 
         planned = checking.result()
     if progress:
-        print(printable("\n".join(planned.notes)), file=sys.stderr)
-    folder, store, search = Path(out).expanduser(), planned.layout.source.store, rounding != "nearest"
-    calibrator = None
-    if rounding == "calibrated":
-        with naming_extras():
-            from firefly_bridge.calibrate import Calibrator
-        calibrator = Calibrator(planned, calib, device)
-    with ExitStack() as stack:
+        tell("\n".join([*planned.notes, *planned.warnings]))
+
+    with ExitStack() as stack, naming_extras():
+        calibrator = None
+        if is_calibrated:
+            from firefly_bridge.calibrate.calibrator import FeedbackCalibrator
+
+            calibrator = FeedbackCalibrator(planned.layout, calib, device)
+        workers: Workers = Threads(threads or threads_to_read(planned.layout.source.store))
         if scheduler:
-            with naming_extras():
-                from .build.cluster import cluster_workers
-            workers = stack.enter_context(cluster_workers(scheduler, store, search, folder))
-        job = stack.enter_context(open_job(planned, folder, rounding, calibrator.description if calibrator else None))
-        if not scheduler:  # Entered last, so the threads have stopped before the folder is unlocked.
-            workers = stack.enter_context(local_workers(store, search, threads))
-        if routes := make_routes(job.folders, search):
-            run_units(job, routes, workers, progress, skip=calibrator.tensors if calibrator else ())
-            if calibrator:
-                calibrator.run(job, routes, progress)
-    summary = summarize(planned)
-    for build, path in zip(summary["builds"], build_folders(planned, folder).values()):
-        build["path"] = str(path)
-    return summary
+            from .converting.cluster import Cluster
+
+            workers = stack.enter_context(closing(Cluster(scheduler, folder)))
+        write_builds(planned, folder, workers, calibrator, progress)
+    if progress and planned.warnings:
+        tell("\n".join(f"Warning: {warning}" for warning in planned.warnings))
+    return summarize(planned, build_folders(planned, folder)).model_dump()
 
 
-def verify(build: Location, source: Location | None = None, *, revision: str | None = None) -> "list[Verification]":
-    """Check a build, or each width in a folder. Raises OrcaError, listing the problems, unless all are sound."""
-    from .verification import find_builds, verify_build
+def verify(build: str | Path, source: str | Path | None = None, *, revision: str | None = None) -> "list[Verification]":
+    """Check a build's checksums, index and overrides.
 
-    results = [verify_build(folder, source, revision) for folder in find_builds(build)]
-    if problems := [f"{result.build}: {problem}" for result in results for problem in result.problems]:
-        rest = [f"and {len(problems) - 20} more"] if len(problems) > 20 else []
-        raise OrcaError("\n  ".join(["verification failed:", *problems[:20], *rest]))
-    return results
+    Args:
+        build: An MLX build, ours or another tool's, or a folder of widths.
+        source: The release to compare every tensor with as well: a folder or a Hub id.
+        revision: A branch, tag or commit of a Hub source. The default is the one that the build was made from.
 
+    Returns:
+        One result for each build, with its folder as `build`, and its `notes`.
 
-def make_plan(
-    source: Location,
-    bits: int | str | Iterable[int] | None = None,
-    policy: Location | Policy | None = None,
-    target_size: str | int | None = None,
-    family: Location | None = None,
-    revision: str | None = None,
-) -> Plan:
-    if target_size is not None and bits is not None:
-        raise OrcaError("give either bits or a target size, not both")
-    chosen = load_policy(policy or ("orcasaq" if target_size is None else "always-on"))
-    bases, limit = _base_widths(bits, chosen), None if target_size is None else parse_size(target_size)
-    checkpoint = open_checkpoint(source, revision)
-    layout = Layout(checkpoint, find_family(checkpoint.config["model_type"], family))
-    selection, side_files = Selection(layout, chosen), read_side_files(checkpoint)
-    builds = (
-        [Build.at(selection, base) for base in bases] if limit is None else [fit_to_size(selection, limit, side_files)]
-    )
-    if not any(entry.width for entry in builds[0].entries):
-        raise OrcaError(f"nothing in {source} would be quantized by policy {chosen.name}")
-    notes = [
-        not layout.fp8 and "There is no FP8 marker to go by, so attention and MLP matrices were selected by role.",
-        not (family or layout.family.built_in)
-        and f"No family describes {checkpoint.config['model_type']}, so generic rules apply.",
-        stop_token_note(checkpoint, side_files),
-        layout.family.note,
-        *(f"Dropped {some(names, 1)}: {reason}." for reason, names in layout.dropped.items()),
-    ]
-    return Plan(layout, tuple(builds), side_files, tuple(note for note in notes if note), layout.family.runtimes[0])
+    Raises:
+        OrcaError: Unless every build is sound. It lists the problems.
+    """
+    from .verifying.builds import verify_builds
+
+    return verify_builds(build, source, revision)
 
 
-def _checked(planned: Plan, runtime_check: bool) -> Plan:
-    runtime, note = check_loading(planned.builds) if runtime_check else (None, "Loading is unchecked, as asked.")
-    return replace(planned, notes=(*planned.notes, note), runtime=runtime or planned.runtime)
+def publish(
+    out: str | Path,
+    repo: str,
+    *,
+    dry_run: bool = False,
+    public: bool = False,
+    layout: str = "repos",
+    base_model: str | None = None,
+) -> dict[str, Any]:
+    """Verify builds, and upload them to the Hub with a model card.
 
+    Args:
+        out: A build, or a folder of widths.
+        repo: Where to publish, as "owner/name".
+        dry_run: Whether only to list what would be uploaded, which needs no network.
+        public: Whether to create public repos, and to upload to ones that are public.
+        layout: "repos" for a repo such as owner/name-4bit for each width, or "folders" for one repo.
+        base_model: The Hub id that the card credits. The default is the source's, if that was on the Hub.
 
-def _base_widths(bits: int | str | Iterable[int] | None, policy: Policy) -> list[int]:
-    if bits is None:
-        return [policy.base_bits or 4]
-    given = bits.replace(",", " ").split() if isinstance(bits, str) else bits if isinstance(bits, Iterable) else [bits]
-    names = list(dict.fromkeys(map(str, given)))
-    if not names or not set(names) <= set(map(str, BITS)):
-        raise OrcaError(f"bits must be one or more of {', '.join(map(str, BITS))}, not {bits!r}")
-    if policy.base_bits and names != [str(policy.base_bits)]:
-        raise OrcaError(f"policy {policy.name} fixes its base width at {policy.base_bits} bits, so leave out --bits")
-    return [int(name) for name in names]
+    Returns:
+        The same data as `orcasaq publish --json` prints.
+
+    Raises:
+        OrcaError: For an unfit build or repo, before any repo is changed, or for a failed upload.
+    """
+    from .publishing.publisher import publish_builds
+
+    return publish_builds(out, repo, dry_run=dry_run, public=public, layout=layout, base_model=base_model)

@@ -1,10 +1,14 @@
+"""Errors that are meant for the user, and help with wording them."""
+
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-_EXTRAS = {"distributed": "cluster"} | dict.fromkeys(
-    ("torch", "torchao", "transformers", "safetensors", "scipy", "matplotlib", "jinja2"), "audit"
-)
+_PACKAGES_BY_EXTRA = {
+    "cluster": ("distributed",),
+    "audit": ("torch", "torchao", "transformers", "safetensors", "scipy", "matplotlib", "jinja2"),
+}
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class OrcaError(Exception):
@@ -16,14 +20,17 @@ class OverBudget(OrcaError):
 
 
 def printable(text: object) -> str:
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+    """With control characters spelt out, so that a name from a checkpoint can't drive the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0]).strip("'"), str(text))
 
 
 def some(names: Iterable[object], shown: int = 3) -> str:
     """The first few names, and how many more there are."""
     listed = list(map(str, names))
-    rest = f" and {len(listed) - shown:,} more" if len(listed) > shown else ""
-    return ", ".join(listed[:shown]) + rest
+    text = ", ".join(listed[:shown])
+    if len(listed) > shown:
+        text += f" and {len(listed) - shown:,} more"
+    return text
 
 
 @contextmanager
@@ -32,7 +39,8 @@ def naming_extras() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        extra = _EXTRAS.get((error.name or "").partition(".")[0])
-        if not extra:
-            raise
-        raise OrcaError(f"this needs {error.name}: install OrcaSAQ with its `{extra}` extra") from error
+        package = (error.name or "").partition(".")[0]
+        for extra, packages in _PACKAGES_BY_EXTRA.items():
+            if package in packages:
+                raise OrcaError(f"this needs {error.name}: install OrcaSAQ with its `{extra}` extra") from error
+        raise

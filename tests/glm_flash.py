@@ -2,8 +2,7 @@
 
 import json
 
-from orcasaq.planning.plan import Shard
-from orcasaq.source.headers import lay_out
+from orcasaq.formats.safetensors import Shard, TensorSpec
 from tools.encode_fp8 import fp8_settings
 
 H = 4096
@@ -105,7 +104,7 @@ def write(folder):
     tensors += [tensor for number in range(46) for tensor in layer(number)]
     for n in range(62):
         file = f"model-{n + 1:05}-of-00062.safetensors"
-        Shard(file, *lay_out(file, tensors[n::62])).create(folder)
+        Shard.lay_out(file, [TensorSpec(*tensor) for tensor in tensors[n::62]]).create(folder)
     text = {
         "num_hidden_layers": 45,
         "n_routed_experts": 288,

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from orcasaq import OrcaError
+from orcasaq.source.folder import Folder
 from orcasaq.source.headers import read_header
-from orcasaq.source.store import Folder
 
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
 INDEX = "model.safetensors.index.json"

@@ -4,12 +4,13 @@ import torch
 from helpers import contents, convert, mlx_logits, mlx_tensors
 
 import orcasaq
-from firefly_bridge import calibrate, evaluate, feedback
+from firefly_bridge import evaluate
+from firefly_bridge.calibrate import calibrator, feedback
 
 
 @pytest.fixture(autouse=True)
 def short_text(monkeypatch):
-    monkeypatch.setattr(calibrate, "MAX_TOKENS", 3000)
+    monkeypatch.setattr(calibrator, "MAX_TOKENS", 3000)
 
 
 @pytest.mark.parametrize("family", ["glm5_next", "qwen3_vl_moe"])
@@ -56,15 +57,15 @@ def test_an_expert_that_no_token_reaches_gets_the_data_free_fit(release, tmp_pat
 def test_several_widths_resume_to_the_same_bytes(release, tmp_path, out, monkeypatch):
     for bits in (4, 2):
         convert(release, tmp_path / "alone" / f"{bits}bit", bits, rounding="calibrated")
-    layers, real = [], calibrate.Calibrator._round
+    layers, real = [], calibrator.FeedbackCalibrator._round_siblings
 
     def interrupted(self, siblings, *rest):
         layers.append(siblings[0].tensor.layer)
         if layers.count(1) == 3 and layers[-1] == 1:
             raise KeyboardInterrupt
-        real(self, siblings, *rest)
+        return real(self, siblings, *rest)
 
-    monkeypatch.setattr(calibrate.Calibrator, "_round", interrupted)
+    monkeypatch.setattr(calibrator.FeedbackCalibrator, "_round_siblings", interrupted)
     with pytest.raises(KeyboardInterrupt):
         convert(release, out, "4,2", rounding="calibrated")
     before = len(layers)

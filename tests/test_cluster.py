@@ -9,7 +9,7 @@ import pytest
 from helpers import contents, convert
 
 from orcasaq import OrcaError, verify
-from orcasaq.build.job import Job
+from orcasaq.converting.job import Job
 
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
@@ -52,17 +52,17 @@ def test_a_cluster_build_equals_a_local_one_when_a_worker_dies_midway(cluster, r
     with Client(address) as client:
         client.wait_for_workers(2, timeout=120)
     convert(release, tmp_path / "local", "4,3")
-    monkeypatch.setattr("orcasaq.build.units.UNIT_BYTES", 10_000)
-    finished, record = [], Job.finished
+    monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 10_000)
+    finished, record = [], Job.add
 
-    def kill_one(job, unit, checksums):
-        finished.append(unit)
+    def kill_one(job, receipt):
+        finished.append(receipt)
         if len(finished) == 5:
             workers[0].kill()
-        record(job, unit, checksums)
+        record(job, receipt)
 
-    monkeypatch.setattr(Job, "finished", kill_one)
-    monkeypatch.setattr("orcasaq.build.units.round_slab", None)  # No rounding happens in this process.
+    monkeypatch.setattr(Job, "add", kill_one)
+    monkeypatch.setattr("orcasaq.converting.work.quantize_slab", None)  # No rounding happens in this process.
     convert(release, tmp_path / "cluster", "4,3", scheduler=address)
     assert len(finished) > 20 and workers[0].poll() is not None
     assert contents(tmp_path / "cluster") == contents(tmp_path / "local")
@@ -78,13 +78,13 @@ def test_a_job_that_loses_every_worker_stops_and_can_be_resumed(cluster, release
     address, workers = cluster
 
     def kill_all(*_):
-        monkeypatch.setattr("orcasaq.build.cluster.WORKER_WAIT_SECONDS", 1)
+        monkeypatch.setattr("orcasaq.converting.cluster.WORKER_WAIT_SECONDS", 1)
         for worker in workers:
             worker.kill()
 
     with monkeypatch.context() as patch, pytest.raises(OrcaError, match="no worker"):
-        patch.setattr("orcasaq.build.units.UNIT_BYTES", 10_000)
-        patch.setattr(Job, "finished", kill_all)
+        patch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 10_000)
+        patch.setattr(Job, "add", kill_all)
         convert(release, out, scheduler=address)
     convert(release, out)
     assert verify(out)[0].ok

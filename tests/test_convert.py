@@ -14,15 +14,16 @@ from helpers import contents, convert, mlx_logits, peak_megabytes
 
 import orcasaq
 from orcasaq import OrcaError
-from orcasaq.build.journal import JOURNAL, Journal
+from orcasaq.artifact.naming import JOURNAL
+from orcasaq.converting.journal import Journal
 from tools.synthetic import write_release
 
 
 @pytest.fixture
 def small_units(monkeypatch):
-    monkeypatch.setattr("orcasaq.build.units.UNIT_BYTES", 20_000)
+    monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 20_000)
     monkeypatch.setattr("orcasaq.planning.plan.SHARD_BYTES", 150_000)
-    monkeypatch.setattr("orcasaq.build.job.COMMIT_SECONDS", 0)
+    monkeypatch.setattr("orcasaq.converting.job.COMMIT_SECONDS", 0)
 
 
 def test_bytes_dont_depend_on_threads_slabs_or_other_widths(release, tmp_path, monkeypatch):
@@ -30,7 +31,7 @@ def test_bytes_dont_depend_on_threads_slabs_or_other_widths(release, tmp_path, m
     for bits in (4, 3):
         convert(release, tmp_path / "alone" / f"{bits}bit", bits, threads=1)
     monkeypatch.setattr("orcasaq.source.slabs.SLAB_BYTES", 2000)
-    monkeypatch.setattr("orcasaq.build.units.UNIT_BYTES", 5000)
+    monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 5000)
     convert(release, tmp_path / "together", [4, 3], threads=7)
     assert contents(tmp_path / "alone") == contents(tmp_path / "together")
     assert contents(release) == before
@@ -66,7 +67,7 @@ def test_side_files_index_and_manifest(release, out, small_units):
     assert shards == {name for name in files if name.endswith(".safetensors")} and len(shards) > 3
     manifest = json.loads(files.pop("orcasaq.json"))
     assert (manifest["format"], manifest["rounding"], manifest["policy"]["name"], manifest["license"]) == (
-        1,
+        2,
         "search",
         "orcasaq",
         {"license": "mit"},
@@ -132,11 +133,7 @@ def test_an_interrupted_job_carries_on_and_refuses_changes(release, tmp_path, ou
         orcasaq.verify(out)
     with pytest.raises(OrcaError, match="different policy"):
         convert(release, out, policy="uniform")
-    shard, stamp = release / "model.safetensors", (release / "model.safetensors").stat().st_mtime_ns
-    shard.touch()
-    with pytest.raises(OrcaError, match="different source"):
-        convert(release, out)
-    os.utime(shard, ns=(stamp, stamp))
+    (release / "model.safetensors").touch()
     with (out / JOURNAL).open("ab") as journal:
         journal.write(b'{"units": {"9')
     redone = fail_writes(monkeypatch, 10**9, None)
@@ -147,9 +144,10 @@ def test_an_interrupted_job_carries_on_and_refuses_changes(release, tmp_path, ou
 
 KILLER = """
 import os, signal, sys, traceback, orcasaq
-from orcasaq.build import job, units
+from orcasaq.converting import job
+from orcasaq.verifying import survey
 from orcasaq.planning import plan
-units.UNIT_BYTES, plan.SHARD_BYTES, job.COMMIT_SECONDS = 20_000, 150_000, 0
+survey.CHUNK_BYTES, plan.SHARD_BYTES, job.COMMIT_SECONDS = 20_000, 150_000, 0
 def run(out):
     orcasaq.convert(sys.argv[1], out, "4,3", runtime_check=False, progress=False)
 run(sys.argv[2])

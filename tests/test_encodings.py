@@ -153,7 +153,7 @@ def test_groups_shrink_to_fit_or_the_tensor_stays_float(source, out):
 
 
 def test_other_tensors_keep_their_bytes_and_dtype(source, out):
-    codes, scale, _ = fp8((8, 64), (128, 128))
+    codes, scale, _ = fp8((128, 64), (128, 128))
     kept = {
         "model.layers.0.mlp.gate.e_score_correction_bias": torch.linspace(6.82, 7.06, 12),
         "model.layers.0.mlp.down_proj.weight": torch.randn(64, 64).half(),

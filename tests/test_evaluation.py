@@ -8,7 +8,7 @@ from helpers import convert, mlx_logits, torch_logits
 
 from firefly_bridge import evaluate, texts
 from orcasaq import OrcaError
-from orcasaq.build.manifest import read_evaluation
+from orcasaq.artifact.evaluation import read_evaluation
 
 TEXT = "Nothing is lost when a long conversion stops halfway, because the same command carries on from there."
 
@@ -41,13 +41,13 @@ def test_eval_agrees_with_running_the_build_in_mlx(releases, tmp_path, out, cli,
         torch_logits(AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), ids), mlx_logits(out, ids), ids
     )
     assert {key: result[key] for key in expected} == pytest.approx(expected, rel=2e-3)
-    assert (read_evaluation(out) or {}).get("kl_mean") == (result["kl_mean"] if maker == "orcasaq" else None)
+    assert getattr(read_evaluation(out), "kl_mean", None) == (result["kl_mean"] if maker == "orcasaq" else None)
 
 
 def test_several_builds_in_one_table_with_intervals(release, out, cli):
     convert(release, out, "8,4,2")
     assert "Top-1 agreement" in cli("eval", out, "--source", release, "--max-tokens", 2000).stdout
-    results = [read_evaluation(out / f"{bits}bit") for bits in (8, 4, 2)]
+    results = [read_evaluation(out / f"{bits}bit").model_dump() for bits in (8, 4, 2)]
     assert (
         results[0]["kl_mean_interval"][1]
         < results[1]["kl_mean_interval"][0]

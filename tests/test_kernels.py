@@ -5,11 +5,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orcasaq import kernels
-from orcasaq.formats import BITS, GROUP_SIZES, Encoded, NotFinite, Packed, Width
+from orcasaq.formats.dtypes import NotFinite
+from orcasaq.formats.encoded import Encoded
+from orcasaq.formats.quant import BITS, GROUP_SIZES, Packed, Quant
+from orcasaq.rounding.kernels import matrices as kernels
+from orcasaq.rounding.methods import Quantize, Rounding
 
-WIDTHS = [Width(bits, size) for bits in BITS for size in GROUP_SIZES]
+WIDTHS = [Quant(bits, size) for bits in BITS for size in GROUP_SIZES]
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
+
+
+def quantize(matrix, quants, importance=None):
+    rounding = Rounding.NEAREST if importance is None else Rounding.SEARCH
+    dtype = "F16" if matrix.dtype == "F16" else "BF16"
+    actions = [Quantize(quant, rounding.at(quant.bits), dtype) for quant in quants]
+    return kernels.quantize(matrix, actions, importance)
 
 
 def awkward_matrix(dtype):
@@ -29,7 +39,7 @@ def encoded(values):
 @pytest.mark.parametrize(("dtype", "mlx_dtype"), [(torch.bfloat16, mx.bfloat16), (torch.float16, mx.float16)])
 def test_nearest_is_bit_identical_to_mlx_at_every_width(dtype, mlx_dtype):
     values = awkward_matrix(dtype)
-    for width, ours in zip(WIDTHS, kernels.quantize(encoded(values), WIDTHS)):
+    for width, ours in zip(WIDTHS, quantize(encoded(values), WIDTHS)):
         weight, *grid = mx.quantize(
             mx.array(values.float().numpy()).astype(mlx_dtype), width.group_size, width.bits, stream=mx.cpu
         )
@@ -51,10 +61,13 @@ def test_every_finite_code_decodes_as_in_torch_and_the_rest_are_refused(name, dt
     codes = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}")
     values = torch.from_numpy(codes).view(dtype).float().numpy()
     finite = np.isfinite(values)
-    assert kernels.decode(Encoded.unscaled(codes[finite][None], name)).tobytes() == values[finite].tobytes()
+    assert (
+        kernels.decode(Encoded.unscaled(codes[finite][None], name), "F16" if name == "F16" else "BF16").tobytes()
+        == values[finite].tobytes()
+    )
     for code in codes[~finite][:: max(1, (~finite).sum() // 8)]:
         with pytest.raises(NotFinite):
-            kernels.quantize(Encoded.unscaled(np.full((1, 32), code), name), [Width(4, 32)])
+            quantize(Encoded.unscaled(np.full((1, 32), code), name), [Quant(4, 32)])
 
 
 @seeded
@@ -69,7 +82,9 @@ def test_decode_matches_torch_for_any_shape_block_and_order(rows, columns, block
     expected = (
         torch.from_numpy(codes).view(torch.float8_e4m3fn).float() * torch.from_numpy(scales[blocks].T)
     ).bfloat16()
-    found = kernels.decode(Encoded(np.asfortranarray(codes) if transposed else codes, "F8_E4M3", scales, blocks))
+    found = kernels.decode(
+        Encoded(np.asfortranarray(codes) if transposed else codes, "F8_E4M3", scales, blocks), "BF16"
+    )
     assert np.array_equal(found, expected.float().numpy())
 
 
@@ -78,7 +93,7 @@ def test_decode_matches_torch_for_any_shape_block_and_order(rows, columns, block
 def test_packed_codes_come_back_from_mlx_and_from_our_reader(rows, groups, width, seed):
     codes = np.random.default_rng(seed).integers(0, 1 << width.bits, (rows, groups * width.group_size))
     packed = Packed(
-        kernels.pack(codes, width.bits),
+        kernels.pack(codes, width),
         np.full((rows, groups), 2, np.float32),
         np.ones((rows, groups), np.float32),
     )
@@ -92,7 +107,7 @@ def test_search_never_has_more_weighted_error_than_nearest():
     for width in WIDTHS:
         errors = []
         for weighting in (None, importance):
-            restored = kernels.dequantize(kernels.quantize(encoded(values), [width], weighting)[0], width)
+            restored = kernels.dequantize(quantize(encoded(values), [width], weighting)[0], width)
             errors.append(((restored - values.double().numpy()) ** 2 * importance).sum(1))
         assert (errors[1] <= errors[0] * 1.001).all(), width
         if width.bits == 2:
@@ -106,4 +121,4 @@ def test_values_that_overflow_once_scaled_are_refused():
         np.full((1, 32), 0x7E, np.uint8), "F8_E4M3", np.full((1, 1), 1e38, np.float32), np.zeros(32, np.int64)
     )
     with pytest.raises(NotFinite):
-        kernels.quantize(matrix, [Width(4, 32)])
+        quantize(matrix, [Quant(4, 32)])

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from orcasaq import OrcaError
-from orcasaq.api import make_plan
-from orcasaq.formats import BITS, GROUP_SIZES
+from orcasaq.formats.quant import BITS, GROUP_SIZES
+from orcasaq.planning.planner import make_plan
 from orcasaq.planning.policy import Policy, load_policy
 
 
@@ -197,7 +197,7 @@ def test_any_plan_tiles_its_shards_and_describes_its_shapes(releases, monkeypatc
             *(tensor.span.stop for tensor in shard.tensors[:-1]),
         ]
     for entry in build.entries:
-        if entry.width:
+        if entry.quant:
             used, (weight, scales, _) = (
                 build.quantization.get(entry.tensor.path, build.quantization),
                 build.stored(entry),
@@ -209,7 +209,7 @@ def test_any_plan_tiles_its_shards_and_describes_its_shapes(releases, monkeypatc
 
 def test_help_and_convert_import_nothing_heavy(release, out):
     code = f"""
-import sys, orcasaq.cli
+import sys, orcasaq.cli.app
 assert not {{'numpy', 'pydantic', 'numba'}} & set(sys.modules)
 orcasaq.convert({str(release)!r}, {str(out)!r})
 assert not {{'torch', 'transformers', 'firefly_bridge'}} & set(sys.modules)

@@ -12,6 +12,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 import pytest
+import tiny
 from helpers import contents, convert, write_policy
 from hub_server import TOKEN, Hub, Repo, use_environment
 from huggingface_hub import ModelCard
@@ -20,7 +21,8 @@ from typer.testing import CliRunner
 
 import orcasaq
 from orcasaq import OrcaError
-from orcasaq.cli import app
+from orcasaq.artifact.manifest import Manifest
+from orcasaq.cli.app import app
 from orcasaq.publishing.builds import read_finished
 from orcasaq.publishing.card import write_card
 from orcasaq.publishing.targets import Target
@@ -28,7 +30,8 @@ from orcasaq.publishing.targets import Target
 SHA = "c0ffee" + "0" * 34
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 RESULTS = {
-    "format": 1,
+    "format": 2,
+    "dtype": "float32",
     "text": {"name": "built-in", "tokens": 4096},
     "tensor_bytes": 1,
     "source_perplexity": 8.0,
@@ -90,9 +93,11 @@ def widths(built, out):
 
 @pytest.fixture(scope="module")
 def local(releases, tmp_path_factory):
-    """A 4-bit build in one shard, from a local folder."""
+    """A 4-bit build in one shard, from a local folder that holds a fine-tune of one expert."""
     out = tmp_path_factory.mktemp("local")
-    convert(releases(), out)
+    source = shutil.copytree(releases(), tmp_path_factory.mktemp("tuned") / "source")
+    tiny.fine_tune(source)
+    convert(source, out)
     return out
 
 
@@ -120,7 +125,9 @@ def code_blocks(card, language):
 
 def card_with(folder, **changes):
     build = read_finished(folder)
-    target = Target("me/tiny-4bit", (replace(build, manifest=build.manifest | changes),), in_folders=False)
+    target = Target(
+        "me/tiny-4bit", (replace(build, manifest=Manifest(**dict(build.manifest) | changes)),), in_folders=False
+    )
     return write_card(target, [target], [], None)
 
 
@@ -388,5 +395,5 @@ def test_hub_failures_are_one_line(hub, local, cli, env, message):
 
 
 def test_help_imports_nothing_heavy():
-    check = "import sys, orcasaq.cli; sys.exit(bool({'huggingface_hub', 'numpy'} & set(sys.modules)))"
+    check = "import sys, orcasaq.cli.app; sys.exit(bool({'huggingface_hub', 'numpy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

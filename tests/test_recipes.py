@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 from firefly_bridge import evaluate
 from firefly_bridge.recipes.search import measurement_count, pareto
 from orcasaq import OrcaError
-from orcasaq.api import make_plan
-from orcasaq.cli.recipes import app as ours
 from orcasaq.errors import OverBudget
+from orcasaq.formats.quant import Quant as ours
+from orcasaq.planning.planner import make_plan
 
 TEXTS = ["the quick brown fox jumps over the lazy dog", "pack my box with five dozen jugs"]
 RUN = ("--device", "cpu")
@@ -379,4 +379,4 @@ def test_an_exported_policy_quantizes_the_mtp_layer(releases, files, run, tmp_pa
     (build,) = make_plan(source, policy=files.policy).builds
     assert build.tensor_bytes == size
     drafts = [entry for entry in build.entries if entry.tensor.layer == 2 and entry.tensor.projection]
-    assert {entry.width for entry in drafts} == {(3, 64)}
+    assert {entry.quant for entry in drafts} == {Quant(3, 64)}

@@ -15,12 +15,17 @@ from firefly_bridge.running.variants import Rounded, planned_candidate
 from firefly_bridge.schemes import parse_scheme
 from firefly_bridge.texts import Window, make_batches
 from orcasaq import OrcaError
-from orcasaq.api import make_plan
-from orcasaq.build.reader import BuildReader
-from orcasaq.formats import Width
+from orcasaq.artifact.reader import BuildReader
+from orcasaq.formats.quant import Quant
+from orcasaq.planning.planner import make_plan
+from orcasaq.rounding.methods import Quantize, Rounding
 from tools.synthetic import write_release
 
 BATCHES = make_batches([Window(IDS[0].tolist())])
+
+
+def nearest(bits, group_size):
+    return Rounded((Quantize(Quant(bits, group_size), Rounding.NEAREST, "BF16"),))
 
 
 def logits_of(runner, candidates):
@@ -37,10 +42,10 @@ def test_logits_equal_a_plain_forward_pass_and_planned_weights_equal_built_ones(
     convert(release, out, 3)
     plan = make_plan(release, 3)
     runner = Runner(plan.layout, "cpu")
-    assert {site.tensor.unit for site in runner.sites} >= {
-        entry.tensor.unit for entry in plan.builds[0].entries if entry.width
+    assert {site.tensor.fine_role for site in runner.sites} >= {
+        entry.tensor.fine_role for entry in plan.builds[0].entries if entry.quant
     }
-    planned = planned_candidate(plan.builds[0], runner.sites, search=True)
+    planned = planned_candidate(plan.builds[0], runner.sites)
     source, rounded, built = logits_of(runner, [{}, planned, built_candidate(runner, BuildReader(out))])
     np.testing.assert_allclose(source, torch_logits(tiny.decoded_twin(release, family)), atol=1e-4)
     assert np.abs(rounded - source).max() > 0.05
@@ -52,7 +57,7 @@ def test_logits_equal_a_plain_forward_pass_and_planned_weights_equal_built_ones(
 def test_candidates_measure_the_same_together_as_alone(releases, family):
     runner = Runner.open(releases(family), "cpu")
     sites = [site for site in runner.sites if site.linears and site.tensor.path.endswith(("o_proj", "up_proj"))]
-    candidates = [{site: Rounded((Width(3, 32),), False)} for site in sites]
+    candidates = [{site: nearest(3, 32)} for site in sites]
     for together, candidate in zip(logits_of(runner, candidates), candidates):
         np.testing.assert_allclose(together, logits_of(runner, [candidate])[0], atol=1e-4)
 
@@ -60,7 +65,7 @@ def test_candidates_measure_the_same_together_as_alone(releases, family):
 def test_the_unchanged_prefix_runs_once(releases):
     runner, rows = Runner.open(releases("llama"), "cpu"), []
     runner.layers[0].mlp.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
-    runner.sweep([{site: Rounded((Width(2, 32),), False)} for site in runner.layer_sites[1] if site.linears], BATCHES)
+    runner.sweep([{site: nearest(2, 32)} for site in runner.layer_sites[1] if site.linears], BATCHES)
     assert rows == [1]
 
 
@@ -68,7 +73,7 @@ def test_padding_changes_nothing(releases):
     plan = make_plan(releases("qwen3_next"), 3)
     runner = Runner(plan.layout, "cpu")
     candidate, windows = (
-        planned_candidate(plan.builds[0], runner.sites, False),
+        planned_candidate(plan.builds[0], runner.sites),
         [Window(IDS[0].tolist()), Window(IDS[0, :9].tolist())],
     )
     (padded,) = measure(runner, [candidate], make_batches(windows))
@@ -129,7 +134,7 @@ def test_a_quantized_head_is_loaded_once_not_for_each_window(releases, monkeypat
     monkeypatch.setattr("firefly_bridge.running.measure.LOGIT_VALUES", 1)
     monkeypatch.setattr(Rounded, "load", lambda *arguments: loads.append(1) or load(*arguments))
     head = next(site for site in runner.sites if site.name == "lm_head")
-    candidates = [{head: Rounded((Width(bits, 64),), False)} for bits in (2, 8)]
+    candidates = [{head: nearest(bits, 64)} for bits in (2, 8)]
     coarse, fine = measure(runner, candidates, make_batches([Window(IDS[0].tolist())] * 10))
     assert len(loads) <= 4 and coarse.kl[9].mean() > 100 * fine.kl[9].mean() > 0
     assert runner.model.device.type == "cpu"

@@ -1,6 +1,7 @@
 """Tiny random models of every family, saved by transformers."""
 
 import json
+import os
 import shutil
 
 import torch
@@ -233,6 +234,18 @@ def edit_tensors(folder, change):
     tensors = {name: value.clone() for name, value in load_file(path).items()}
     tensors = change(tensors) or tensors
     save_file({name: value.contiguous().clone() for name, value in tensors.items()}, path, {"format": "pt"})
+
+
+def fine_tune(folder, name="model.layers.1.mlp.experts.5.up_proj.weight"):
+    """Negate the last row of one matrix, where no sample of the file would look. Sizes and times stay as they were."""
+    path = folder / "model.safetensors"
+    before = path.stat()
+
+    def change(tensors):
+        tensors[name][-1] = (-tensors[name][-1].float()).to(tensors[name].dtype)
+
+    edit_tensors(folder, change)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def edit_config(folder, **changes):

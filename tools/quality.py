@@ -21,9 +21,8 @@ from safetensors.torch import load_file, save_file
 
 import orcasaq
 from firefly_bridge import audit, evaluate, texts
-from firefly_bridge.plots import frontier_plot
-from orcasaq.documents import json_bytes, write_atomically
-from orcasaq.planning.plan import without_keys
+from orcasaq.documents import json_bytes, without_keys, write_atomically
+from orcasaq.plots import frontier_plot
 
 from .encode_fp8 import decode_fp8, encode_release
 

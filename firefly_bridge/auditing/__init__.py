@@ -5,17 +5,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from orcasaq.api import make_plan
-from orcasaq.build.job import prepare_folder
-from orcasaq.documents import digest
+from orcasaq.documents import digest, prepare_folder
 from orcasaq.errors import OrcaError
+from orcasaq.planning.planner import make_plan
 from orcasaq.planning.policy import Policy
-from orcasaq.planning.target_size import overhead, parse_size
+from orcasaq.planning.sizing import overhead, parse_size
 
 from .. import texts
 from ..running.runner import Runner
 from ..running.skeleton import pick_device
-from ..schemes import TORCHAO, dtype_for, is_search, parse_scheme
+from ..schemes import TORCHAO, data_free_rounding, dtype_for, parse_scheme
 from .ledger import Ledger
 from .report import write_report
 from .stages import Stages, score_figures
@@ -45,7 +44,7 @@ def audit(
     progress: bool = True,
 ) -> dict[str, Any]:
     """Write policy.yaml, report.json and report.html in `out`, and return the report."""
-    search = is_search(rounding)
+    method = data_free_rounding(rounding)
     if scheme is not None and scheme not in TORCHAO:
         raise OrcaError(f"scheme must be one of {', '.join(TORCHAO)}, not {scheme}; MLX widths are set by --bits")
     if scheme and target_size is not None:
@@ -53,14 +52,16 @@ def audit(
     corpora = texts.read_corpus(calib or texts.CALIBRATION), texts.read_corpus(text or texts.EVALUATION)
     if texts.overlap(*corpora):
         raise OrcaError("the calibration and evaluation texts overlap, and results must come from unseen text")
-    plan = make_plan(source, bits, policy or "orcasaq", target_size, family, revision)
+    plan = make_plan(
+        source, bits, policy or "orcasaq", method, target_size=target_size, family=family, revision=revision
+    )
     runner = Runner(plan.layout, device, dtype_for(scheme, dtype, pick_device(device)))
     limits = (max_tokens, max_tokens * HELD_OUT_TOKENS // FIT_TOKENS)
     fitting, held_out = (
         texts.make_batches(texts.cut_windows(corpus, runner.tokenizer, WINDOW, limit))
         for corpus, limit in zip(corpora, limits)
     )
-    stages = Stages(plan, runner, parse_scheme(scheme) if scheme else None, search)
+    stages = Stages(plan, runner, parse_scheme(scheme) if scheme else None, method)
     units, count = stages.units_within(max_measurements)
     settings = {
         "orcasaq": version("orcasaq"),

@@ -10,8 +10,7 @@ import jinja2
 
 from orcasaq.documents import json_bytes, write_atomically
 from orcasaq.planning.policy import Policy
-
-from ..plots import frontier_plot
+from orcasaq.plots import frontier_plot
 
 _DECADES = 2.5  # The heat map's range below its hottest cell.
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from orcasaq.errors import OrcaError, OverBudget
-from orcasaq.formats import BITS, Width
+from orcasaq.formats.quant import BITS, Quant
 from orcasaq.planning.plan import Build, Plan
 from orcasaq.planning.policy import load_policy
-from orcasaq.planning.widths import Selection, narrowed
+from orcasaq.planning.selection import Selection
+from orcasaq.rounding.methods import Rounding
 
 from .. import texts
 from ..running.measure import interval
@@ -16,7 +17,7 @@ from ..running.runner import Runner
 from ..running.sites import Site
 from ..running.variants import Candidate, Rounded, planned_candidate, stored_forms
 from ..schemes import Scheme
-from .allocate import allocate, list_options
+from .allocate import action_at, allocate, list_options
 from .ledger import Ledger, Score
 from .units import Unit, make_units, measurable_sites, prior_role
 from .verdicts import Payoff, judge, verdicts
@@ -25,14 +26,14 @@ _FRONTIER_PASSES = 9  # Uniform, prior and fitted, at up to three sizes.
 
 
 class Stages:
-    def __init__(self, plan: Plan, runner: Runner, scheme: Scheme | None, search: bool) -> None:
-        (self.prior,), self.runner, self.scheme, self.search = plan.builds, runner, scheme, search
+    def __init__(self, plan: Plan, runner: Runner, scheme: Scheme | None, rounding: Rounding) -> None:
+        (self.prior,), self.runner, self.scheme, self.rounding = plan.builds, runner, scheme, rounding
         self.sites, self.skipped = measurable_sites(runner, self.prior, scheme)
         if not self.sites:
             raise OrcaError(f"nothing can be measured: {next(iter(self.skipped.values()))}")
         step = min(BITS.index(self.prior.bits), len(BITS) - 2)
         self.width, self.wider = (
-            Width(bits, self.prior.policy.default(self.prior.bits).group_size) for bits in BITS[step : step + 2]
+            Quant(bits, self.prior.policy.default(self.prior.bits).group_size) for bits in BITS[step : step + 2]
         )
         self.roles: dict[str, list[Site]] = defaultdict(list)
         for site in self.sites:
@@ -49,12 +50,14 @@ class Stages:
             f"this audit needs at least {fixed + len(units)} measurements, and --max-measurements is {cap}"
         )
 
-    def quantizing(self, sites: Sequence[Site], width: Width) -> Candidate:
+    def quantizing(self, sites: Sequence[Site], width: Quant) -> Candidate:
         layout = self.runner.layout
         if self.scheme:
             return {site: self.scheme.variant(site, layout) for site in sites}
         return {
-            site: Rounded(tuple(narrowed(form, width) for form in stored_forms(site, layout)), self.search)
+            site: Rounded(
+                tuple(action_at(self.prior, form, width, self.rounding) for form in stored_forms(site, layout))
+            )
             for site in sites
         }
 
@@ -103,19 +106,20 @@ class Stages:
     def fit(
         self, measured: dict[Unit, float], limit: int | None, ledger: Ledger, batches: list[texts.Batch]
     ) -> tuple[Build, dict[str, Any]]:
-        prior, options = self.prior, list_options(self.prior, measured, self.width, self.search)
+        prior, options = self.prior, list_options(self.prior, measured, self.width, self.rounding)
         rung = BITS.index(prior.bits)
         bases = [prior.bits] if prior.policy.base_bits else BITS[max(0, rung - 1) : rung + 2]
         uniform, as_given = (Selection(prior.layout, policy) for policy in (load_policy("uniform"), prior.policy))
         builds = {}
         for base in bases:
-            builds["uniform", base], builds["prior", base] = Build.at(uniform, base), Build.at(as_given, base)
-            builds["fitted", base] = allocate(
-                builds["prior", base], options, limit or builds["prior", base].tensor_bytes
+            builds["uniform", base], builds["prior", base] = (
+                Build.at(uniform, base, self.rounding),
+                Build.at(as_given, base, self.rounding),
             )
-        candidates = {
-            str(key): planned_candidate(build, self.runner.sites, self.search) for key, build in builds.items()
-        }
+            builds["fitted", base] = allocate(
+                builds["prior", base], options, limit or builds["prior", base].tensor_bytes, self.rounding
+            )
+        candidates = {str(key): planned_candidate(build, self.runner.sites) for key, build in builds.items()}
         scores = ledger.scores("Policies", candidates, batches)
         before, after = (scores[str((name, prior.bits))] for name in ("prior", "fitted"))
         wins = judge(before.resampled - after.resampled, before.windows) == "supported"

@@ -27,7 +27,7 @@ def measurable_sites(runner: Runner, prior: Build, scheme: Scheme | None) -> tup
     owners = {form.name: site for site in runner.sites for form in stored_forms(site, runner.layout)}
     sites: dict[Site, None] = {}
     skipped = {}
-    for tensor in (entry.tensor for entry in prior.entries if entry.width):
+    for tensor in (entry.tensor for entry in prior.entries if entry.quant):
         site = owners.get(tensor.name)
         if site is None or tensor.layer is None:
             skipped[tensor.path] = "it is not part of a decoder layer that runs on text"
@@ -41,7 +41,7 @@ def measurable_sites(runner: Runner, prior: Build, scheme: Scheme | None) -> tup
 def make_units(sites: list[Site], depth: int, band: int) -> list[Unit]:
     groups = defaultdict(list)
     for site in sites:
-        groups[(site.tensor.layer or 0) // band * band, site.tensor.unit].append(site)
+        groups[(site.tensor.layer or 0) // band * band, site.tensor.fine_role].append(site)
     return [
         Unit(role, range(first, min(depth, first + band)), tuple(held))
         for (first, role), held in sorted(groups.items())
@@ -51,4 +51,4 @@ def make_units(sites: list[Site], depth: int, band: int) -> list[Unit]:
 def prior_role(site: Site) -> str:
     """The coarser roles that the OrcaSAQ method ranks."""
     tensor = site.tensor
-    return tensor.unit.partition(".")[2] if tensor.role in ("routed", "dense") else tensor.role
+    return tensor.fine_role.partition(".")[2] if tensor.role in ("routed", "dense") else tensor.role

@@ -90,7 +90,7 @@ def _recipe(
         "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
     }
     if isinstance(scheme, Mlx):
-        provenance["rounding"] = "search" if scheme.search else "nearest"
+        provenance["rounding"] = scheme.rounding.value
     return Recipe(
         model_id=setup.model,
         scheme=scheme.name,

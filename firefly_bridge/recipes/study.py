@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orcasaq.errors import OrcaError
+from orcasaq.planning.entries import Entry
 from orcasaq.planning.plan import Build
 from orcasaq.planning.policy import Policy, Rule
 from orcasaq.planning.roles import LINEAR_ROLES
-from orcasaq.planning.widths import Entry, Selection
+from orcasaq.planning.selection import Selection
 
 from .. import texts
 from ..running.measure import measure
@@ -83,7 +84,7 @@ class Study:
             joined = self.runner.layout.family.fused_path(site.tensor.path) if isinstance(scheme, Mlx) else site.name
             by = {
                 "layer": f"layer.{site.tensor.layer}",
-                "role": site.tensor.unit,
+                "role": site.tensor.fine_role,
                 "linear": names.setdefault(joined, site.name),
             }
             self.units[by[granularity]].append(site)
@@ -120,7 +121,11 @@ class Study:
         if isinstance(self.scheme, Mlx):
             return self._build(quantized, self.scheme).tensor_bytes
         replaced = {tensor for site in quantized for tensor in site.tensors}
-        floats = sum(Entry(tensor, None).nbytes for tensor in self.runner.layout.tensors if tensor not in replaced)
+        floats = sum(
+            Entry.copied(self.runner.layout, tensor).nbytes
+            for tensor in self.runner.layout.tensors
+            if tensor not in replaced
+        )
         return floats + sum(map(self.scheme.exact_bytes, quantized))
 
     def check_exportable(self, treatments: Sequence[Treatment]) -> Mlx:
@@ -145,4 +150,4 @@ class Study:
         paths = tuple(form.path for tensor in tensors for form in layout.split(tensor))
         rules = [Rule(keep_float=True), *([Rule(pattern=paths, include_float=True)] if paths else [])]
         settings = {"name": "recipe", "base_bits": scheme.bits, "group_size": scheme.group_size, "rules": rules}
-        return Build.at(Selection(layout, Policy.model_validate(settings)), scheme.bits)
+        return Build.at(Selection(layout, Policy.model_validate(settings)), scheme.bits, scheme.rounding)

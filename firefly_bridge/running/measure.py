@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from orcasaq.build.run import progress_bar
 from orcasaq.errors import OrcaError
+from orcasaq.progress import progress_bar
 
 from ..texts import Batch
 from .runner import Runner, State, rows_of

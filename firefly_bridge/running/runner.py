@@ -16,7 +16,7 @@ import transformers
 from torch.utils._pytree import tree_map, tree_map_only
 
 from orcasaq.errors import OrcaError
-from orcasaq.families import find_family
+from orcasaq.planning.families.family import find_family
 from orcasaq.planning.layout import Layout
 from orcasaq.source.checkpoint import open_checkpoint
 

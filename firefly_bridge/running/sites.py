@@ -15,7 +15,8 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from orcasaq.errors import OrcaError, printable, some
-from orcasaq.planning.layout import Layout, Tensor
+from orcasaq.planning.layout import Layout
+from orcasaq.planning.tensors import ModelTensor
 from orcasaq.source.slabs import Slab
 
 from .modules import Experts, Linear
@@ -35,12 +36,12 @@ class Site:
     name: str
     dtype: torch.dtype
     device: torch.device
-    tensors: list[Tensor] = field(default_factory=list)
+    tensors: list[ModelTensor] = field(default_factory=list)
     targets: list[tuple[nn.Module, str]] = field(default_factory=list)
     conversion: Any = None  # For the few parameters that transformers joins or splits as it loads them.
 
     @property
-    def tensor(self) -> Tensor:
+    def tensor(self) -> ModelTensor:
         return self.tensors[0]
 
     @property
@@ -67,7 +68,7 @@ class Site:
             if isinstance(module, Linear) and name == "weight":
                 module.__dict__["input_scale"] = values[number].input_scale if values else None
 
-    def _fill(self, tensor: Tensor, pieces: Pieces) -> torch.Tensor:
+    def _fill(self, tensor: ModelTensor, pieces: Pieces) -> torch.Tensor:
         routed = tensor.role == "routed"
         shape = tensor.shape if routed else tensor.parts[0].weight.stored.shape
         if self.device.type == "cpu":  # numpy asks for huge pages, which fault in far faster.

@@ -8,10 +8,9 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from orcasaq.documents import json_bytes, write_atomically
+from orcasaq.documents import json_bytes, without_keys, write_atomically
 from orcasaq.errors import OrcaError
 from orcasaq.planning.layout import Layout
-from orcasaq.planning.plan import without_keys
 from orcasaq.source.checkpoint import CONFIG, Checkpoint
 from orcasaq.source.side_files import read_side_files
 

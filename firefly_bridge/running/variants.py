@@ -8,15 +8,16 @@ from typing import Protocol
 
 import numpy as np
 
-from orcasaq import kernels
-from orcasaq.build.reader import BuildReader
-from orcasaq.build.run import default_threads
+from orcasaq.artifact.reader import BuildReader
 from orcasaq.errors import OrcaError
-from orcasaq.formats import Width
-from orcasaq.planning.layout import Layout, Tensor
+from orcasaq.planning.layout import Layout
 from orcasaq.planning.plan import Build
-from orcasaq.rounding import decode_slab, find_gain, importance, is_searched, round_slab
+from orcasaq.planning.tensors import ModelTensor
+from orcasaq.rounding.importance import importance
+from orcasaq.rounding.methods import Quantize
+from orcasaq.rounding.slabs import decode_slab, round_trip
 from orcasaq.source.slabs import Slab
+from orcasaq.threads import default_threads
 
 from .sites import Loaded, Pieces, Site
 
@@ -33,7 +34,7 @@ Candidate = Mapping[Site, Variant]
 @dataclass(frozen=True)
 class Source:
     def load(self, site: Site, layout: Layout) -> list[Loaded]:
-        return site.assemble(_pieces(layout, tensor, None, False) for tensor in site.tensors)
+        return site.assemble(_pieces(layout, tensor, None) for tensor in site.tensors)
 
 
 SOURCE = Source()
@@ -41,15 +42,14 @@ SOURCE = Source()
 
 @dataclass(frozen=True)
 class Rounded:
-    """The converter's own rounding. There is one width for each of `stored_forms`."""
+    """The converter's own rounding. There is one action for each of `stored_forms`."""
 
-    widths: tuple[Width | None, ...]
-    search: bool
+    actions: tuple[Quantize | None, ...]
 
     def load(self, site: Site, layout: Layout) -> list[Loaded]:
-        widths = dict(zip((form.name for form in stored_forms(site, layout)), self.widths, strict=True))
+        actions = dict(zip((form.name for form in stored_forms(site, layout)), self.actions, strict=True))
         return site.assemble(
-            chain.from_iterable(_pieces(layout, form, widths[form.name], self.search) for form in layout.split(tensor))
+            chain.from_iterable(_pieces(layout, form, actions[form.name]) for form in layout.split(tensor))
             for tensor in site.tensors
         )
 
@@ -66,9 +66,9 @@ class Built:
     def differs(self, site: Site, layout: Layout) -> bool:
         read = layout.source.store.read
         pieces = chain.from_iterable(self._pieces(layout, tensor) for tensor in site.tensors)
-        return not all(np.array_equal(values, decode_slab(slab, read)) for slab, values in pieces)
+        return not all(np.array_equal(values, decode_slab(slab, read, layout.dtype)) for slab, values in pieces)
 
-    def _pieces(self, layout: Layout, tensor: Tensor) -> Pieces:
+    def _pieces(self, layout: Layout, tensor: ModelTensor) -> Pieces:
         forms = self.reader.counterparts(layout, tensor)
         if not forms:
             raise OrcaError(f"{self.reader.checkpoint.store.name} has no {tensor.name}: is it a build of this source?")
@@ -77,30 +77,29 @@ class Built:
                 yield slab, values - 1 if form.add_one else values
 
 
-def stored_forms(site: Site, layout: Layout) -> list[Tensor]:
+def stored_forms(site: Site, layout: Layout) -> list[ModelTensor]:
     """The site's tensors as a quantized build holds them."""
     return [form for tensor in site.tensors for form in layout.split(tensor)]
 
 
-def planned_candidate(build: Build, sites: Sequence[Site], search: bool) -> dict[Site, Variant]:
+def planned_candidate(build: Build, sites: Sequence[Site]) -> dict[Site, Variant]:
     """The weights that `convert` would write for this plan."""
-    search = search and is_searched(build.bits)
-    widths = {entry.tensor.name: entry.width for entry in build.entries}
-    chosen = {site: tuple(widths.get(form.name) for form in stored_forms(site, build.layout)) for site in sites}
-    return {site: Rounded(its_widths, search) for site, its_widths in chosen.items() if any(its_widths)}
+    actions = {entry.tensor.name: entry.action for entry in build.entries if isinstance(entry.action, Quantize)}
+    chosen = {site: tuple(actions.get(form.name) for form in stored_forms(site, build.layout)) for site in sites}
+    return {site: Rounded(its_actions) for site, its_actions in chosen.items() if any(its_actions)}
 
 
-def round_trip(layout: Layout, tensor: Tensor, width: Width | None, search: bool) -> Callable[[Slab], np.ndarray]:
-    store = layout.source.store
-    if width is None:
-        return lambda slab: decode_slab(slab, store.read)
-    weighting = importance(store, find_gain(layout, tensor), tensor.shape[-1]) if search else None
-    return lambda slab: kernels.dequantize(round_slab(slab, store.read, [width], weighting)[0], width)
+def slab_values(layout: Layout, tensor: ModelTensor, action: Quantize | None) -> Callable[[Slab], np.ndarray]:
+    read = layout.source.store.read
+    if action is None:
+        return lambda slab: decode_slab(slab, read, layout.dtype)
+    column_importance = importance(layout, tensor)
+    return lambda slab: round_trip(slab, read, action, column_importance)
 
 
-def _pieces(layout: Layout, tensor: Tensor, width: Width | None, search: bool) -> Pieces:
+def _pieces(layout: Layout, tensor: ModelTensor, action: Quantize | None) -> Pieces:
     slabs = [slab for part in tensor.parts for _, slab in part.pieces()]
-    values = round_trip(layout, tensor, width, search)
+    values = slab_values(layout, tensor, action)
     step = 4 * default_threads()  # Bounds how far the threads run ahead.
     for start in range(0, len(slabs), step):
         some = slabs[start : start + step]

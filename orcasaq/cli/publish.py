@@ -21,9 +21,9 @@ def publish(
     as_json: options.AsJson = False,
 ) -> None:
     """Verify builds and upload them to the Hub with a model card. After an interruption, run it again."""
-    from .. import publishing
+    from .. import api
 
-    result = publishing.publish(out, repo, dry_run=dry_run, public=public, layout=layout, base_model=base_model)
+    result = api.publish(out, repo, dry_run=dry_run, public=public, layout=layout, base_model=base_model)
     if as_json:
         print_json(result)
         return

@@ -1,45 +1,58 @@
-"""The plan: every output tensor's name, dtype, shape, shard and offset, from headers alone."""
+"""The plan: what happens to every tensor, and the shard and offset that it goes to."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..formats import Packed, Width, scale_dtype
-from ..source.headers import Stored, lay_out
+from ..artifact.naming import build_name
+from ..formats.safetensors import Shard, Stored, TensorSpec
+from ..rounding.methods import Quantize, Rounding
+from ..source.checkpoint import SINGLE_SHARD
+from .build_config import build_config, quantization_section
+from .entries import Entry
 from .layout import Layout
 from .policy import Policy
-from .widths import Entry, Selection
+from .selection import Selection
+from .tensors import ModelTensor
 
 SHARD_BYTES = 5 << 30
 
 
-class Shard(NamedTuple):
-    file: str
-    header: bytes
-    tensors: list[Stored]
-
-    @property
-    def size(self) -> int:
-        return len(self.header) + sum(tensor.nbytes for tensor in self.tensors)
-
-    def create(self, folder: Path) -> None:
-        """The header, then a hole for the tensors."""
-        with (folder / self.file).open("wb") as file:
-            file.write(self.header)
-            file.truncate(self.size)
-
-
 @dataclass(frozen=True, eq=False)
 class Build:
+    """One build as planned. Its files, shapes and offsets all follow from its entries."""
+
     layout: Layout
     policy: Policy
-    bits: int
+    bits: int  # The base width.
     entries: tuple[Entry, ...]
 
     @classmethod
-    def at(cls, selection: Selection, bits: int) -> "Build":
-        return cls(selection.layout, selection.policy, bits, selection.entries(bits))
+    def at(cls, selection: Selection, bits: int, rounding: Rounding) -> "Build":
+        return cls(selection.layout, selection.policy, bits, selection.entries(bits, rounding))
+
+    @property
+    def name(self) -> str:
+        return build_name(self.bits)
+
+    @property
+    def rounding(self) -> Rounding:
+        """The costliest that any entry has. Asking for it gives this build again."""
+        used = {entry.action.rounding for entry in self.entries if isinstance(entry.action, Quantize)}
+        for rounding in (Rounding.CALIBRATED, Rounding.SEARCH):
+            if rounding in used:
+                return rounding
+        return Rounding.NEAREST
+
+    def calibrating(self, tensors: Collection[ModelTensor]) -> "Build":
+        """The same build, with calibrated rounding for those of these tensors that it quantizes."""
+        entries = []
+        for entry in self.entries:
+            if entry.tensor in tensors and isinstance(entry.action, Quantize):
+                entry = entry._replace(action=entry.action._replace(rounding=Rounding.CALIBRATED))
+            entries.append(entry)
+        return replace(self, entries=tuple(entries))
 
     @cached_property
     def tensor_bytes(self) -> int:
@@ -47,62 +60,47 @@ class Build:
 
     @cached_property
     def quantization(self) -> dict[str, Any]:
-        default = self.policy.default(self.bits)
-        overrides = {
-            path: _settings(width)
-            for tensor, width, _ in self.entries
-            if width and width != default
-            for path in (tensor.path, self.layout.family.fused_path(tensor.path))
-        }
-        return _settings(default) | overrides
+        return quantization_section(self.layout, self.policy.default(self.bits), self.entries)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        # _name_or_path is often a private path, and builds get published.
-        family, config = (
-            self.layout.family,
-            without_keys(self.layout.source.config, "quantization_config", "_name_or_path"),
-        )
-        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-        text |= {key: text[alias] for key, alias in family.setting_aliases.items() if key not in text and alias in text}
-        text |= _rope_settings(text.get("rope_parameters")) | text
-        config["model_type"] = family.runtime_model_type or config["model_type"]
-        return config | {"quantization": self.quantization, "quantization_config": self.quantization}
+        return build_config(self.layout, self.quantization)
 
     @cached_property
     def shards(self) -> list[Shard]:
-        groups: list[list[Entry]] = [[]]
+        contents: list[list[TensorSpec]] = [[]]
         filled = 0
         for entry in self.entries:
             if filled and filled + entry.nbytes > SHARD_BYTES:
-                groups.append([])
+                contents.append([])
                 filled = 0
-            groups[-1].append(entry)
+            contents[-1] += entry.specs
             filled += entry.nbytes
-        count = len(groups)
-        files = [
-            f"model-{n + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors" for n in range(count)
-        ]
-        return [
-            Shard(file, *lay_out(file, [output for entry in group for output in _outputs(entry)]))
-            for file, group in zip(files, groups)
-        ]
+        if len(contents) == 1:
+            return [Shard.lay_out(SINGLE_SHARD, contents[0])]
+        shards = []
+        for number, specs in enumerate(contents, 1):
+            shards.append(Shard.lay_out(f"model-{number:05}-of-{len(contents):05}.safetensors", specs))
+        return shards
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:
-        return {tensor.name: tensor for shard in self.shards for tensor in shard.tensors}
+        tensors = {}
+        for shard in self.shards:
+            for tensor in shard.tensors:
+                tensors[tensor.name] = tensor
+        return tensors
 
     @property
     def index(self) -> dict[str, Any]:
-        files = {name: self.tensors[name].file for name in sorted(self.tensors)}
         parameters = sum(entry.tensor.size for entry in self.entries)
         return {
             "metadata": {"total_size": self.tensor_bytes, "total_parameters": parameters},
-            "weight_map": files,
+            "weight_map": {name: self.tensors[name].file for name in sorted(self.tensors)},
         }
 
     def stored(self, entry: Entry) -> tuple[Stored, ...]:
-        return tuple(self.tensors[name] for name, _, _ in _outputs(entry))
+        return tuple(self.tensors[spec.name] for spec in entry.specs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,38 +110,7 @@ class Plan:
     layout: Layout
     builds: tuple[Build, ...]
     side_files: dict[str, bytes]
+    license: dict[str, str]  # The fields of the source's card.
     notes: tuple[str, ...]
-    runtime: str
-
-
-def _rope_settings(parameters: Any) -> dict[str, Any]:
-    """transformers 5 saves only rope_parameters. mlx-lm reads these older keys, or silently takes its defaults."""
-    if not isinstance(parameters, dict) or "rope_theta" not in parameters:
-        return {}
-    settings = {key: parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in parameters}
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
-    if kind != "default":
-        return settings | {"rope_scaling": parameters | {"type": kind}}
-    return settings if "mrope_section" in parameters else settings | {"rope_scaling": None}
-
-
-def _settings(width: Width) -> dict[str, Any]:
-    return {"group_size": width.group_size, "bits": width.bits}
-
-
-def without_keys(section: dict[str, Any], *keys: str) -> dict[str, Any]:
-    return {
-        key: without_keys(value, *keys) if isinstance(value, dict) else value
-        for key, value in section.items()
-        if key not in keys
-    }
-
-
-def _outputs(entry: Entry) -> list[tuple[str, str, tuple[int, ...]]]:
-    tensor, width, _ = entry
-    if width is None:
-        return [(tensor.name, tensor.dtype, tensor.shape)]
-    *stack, columns = tensor.shape
-    weight, scales, biases = (tensor.name.removesuffix("weight") + field for field in Packed._fields)
-    grid = (scale_dtype(tensor.dtype), (*stack, columns // width.group_size))
-    return [(weight, "U32", (*stack, columns * width.bits // 32)), (scales, *grid), (biases, *grid)]
+    warnings: tuple[str, ...]  # Reasons why the builds may not run. They are shown again when a conversion ends.
+    runtime: str | None = None  # The one that was seen to load the builds.

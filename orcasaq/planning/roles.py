@@ -6,15 +6,23 @@ from typing import Literal
 Role = Literal["attention", "routed", "shared", "dense", "router", "embedding", "head", "vision", "other"]
 Projection = Literal["gate", "up", "down"]
 
+MLP_ROLES: tuple[Role, ...] = ("routed", "shared", "dense")
 # What FP8 releases mark, and so what is quantized in a source that has no marks.
-LINEAR_ROLES: tuple[Role, ...] = ("attention", "routed", "shared", "dense")
+LINEAR_ROLES: tuple[Role, ...] = ("attention", *MLP_ROLES)
 
 PROJECTIONS: dict[str, Projection] = {
-    **dict.fromkeys(("gate_proj", "w1", "gate_up_proj"), "gate"),
-    **dict.fromkeys(("up_proj", "w3", "fc1"), "up"),
-    **dict.fromkeys(("down_proj", "w2", "fc2"), "down"),
+    "gate_proj": "gate",
+    "w1": "gate",
+    "gate_up_proj": "gate",
+    "up_proj": "up",
+    "w3": "up",
+    "fc1": "up",
+    "down_proj": "down",
+    "w2": "down",
+    "fc2": "down",
 }
 
+# The first that matches decides.
 _ROLES: tuple[tuple[Role, str], ...] = (
     ("vision", r"(^|\.)(visual|vision_\w+|audio_\w+|\w*projector)\."),
     ("embedding", r"(embed_tokens|word_embeddings|tok_embeddings|embeddings|wte)$"),
@@ -31,7 +39,10 @@ LAYER = re.compile(r"^(?:(?:model|language_model|transformer|backbone|decoder|ll
 
 
 def role_of(path: str) -> Role:
-    return next((role for role, pattern in _ROLES if re.search(pattern, path)), "other")
+    for role, pattern in _ROLES:
+        if re.search(pattern, path):
+            return role
+    return "other"
 
 
 def layer_of(path: str) -> int | None:

@@ -1,44 +1,58 @@
-"""Asking the installed MLX runtime whether it would load a planned build, before any weight is read."""
+"""Asking the installed MLX runtimes whether they would load a build."""
 
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..documents import json_bytes
-from ..errors import OrcaError
 from ..source.checkpoint import CONFIG, INDEX
+from .families.family import Family
 from .plan import Build
 
+UNCHECKED = "Loading is unchecked"
 _PROBE = Path(__file__).with_name("runtime_probe.py")
 
 
-def check_loading(builds: tuple[Build, ...]) -> tuple[str | None, str]:
-    """The runtime that loads the builds, and a note. Raises if the runtime knows the model and rejects a build."""
+class Loading(NamedTuple):
+    """`runtime` is the first that loads it. If there is none, either one rejects it or none knows the model."""
+
+    runtime: str | None
+    is_rejected: bool
+    note: str
+
+
+def check_planned(builds: tuple[Build, ...]) -> Loading:
+    """Before any weight is read."""
     layout = builds[0].layout
-    family = layout.family
+    request: dict[str, Any] = {"runtimes": layout.family.runtimes}
+    if not layout.family.built_in:
+        request["release"] = {name: weight.shape for name, weight in layout.weights.items()}
+        request["shifted"] = [tensor.path for tensor in layout.tensors if tensor.add_one]
     with tempfile.TemporaryDirectory() as scratch:
-        folders = [_hollow_copy(build, Path(scratch, str(build.bits))) for build in builds]
-        request = {"runtimes": family.runtimes, "folders": folders, "release": {}, "shifted": []}
-        if not family.built_in:
-            request["release"] = {name: weight.stored.shape for name, weight in layout.weights.items()}
-            request["shifted"] = [tensor.path for tensor in layout.tensors if tensor.add_one]
-        # -P keeps the script's own folder off the import path.
-        probe = subprocess.run(
-            [sys.executable, "-P", _PROBE], input=json.dumps(request), capture_output=True, text=True
-        )
+        request["folders"] = [_hollow_copy(build, Path(scratch, build.name)) for build in builds]
+        return _run_probe(request)
+
+
+def check_finished(folder: Path, family: Family) -> Loading:
+    """Loading is lazy, so this reads headers only."""
+    return _run_probe({"runtimes": family.runtimes, "folders": [str(folder)]})
+
+
+def _run_probe(request: dict[str, Any]) -> Loading:
+    # -P keeps the script's own folder off the import path.
+    probe = subprocess.run([sys.executable, "-P", _PROBE], input=json.dumps(request), capture_output=True, text=True)
     if probe.returncode:
-        return (
-            None,
-            f"Loading is unchecked: the runtime failed to start ({probe.stderr.strip().rpartition(chr(10))[2]}).",
-        )
+        last_line = probe.stderr.strip().rpartition("\n")[2]
+        return Loading(None, False, f"{UNCHECKED}: the runtime failed to start ({last_line}).")
     outcome, detail = json.loads(probe.stdout.splitlines()[-1])
-    if outcome == "mismatch":
-        raise OrcaError(
-            f"{detail} A family file (--family) can describe the difference; --no-runtime-check converts regardless."
-        )
-    return (None, f"Loading is unchecked: {detail}.") if outcome == "unknown" else (outcome, detail)
+    if outcome == "rejected":
+        return Loading(None, True, detail)
+    if outcome == "unknown":
+        return Loading(None, False, f"{UNCHECKED}: {detail}.")
+    return Loading(outcome, False, detail)
 
 
 def _hollow_copy(build: Build, folder: Path) -> str:

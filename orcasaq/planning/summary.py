@@ -1,94 +1,114 @@
-"""What a plan comes to, as plain data for tables, JSON and model cards."""
+"""What a plan comes to, for tables, JSON and model cards."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
 
+from ..formats.quant import Quant
+from ..results import BuildSummary, Dropped, PlannedBuild, PlanSummary, Remark, RoleSummary, WrittenBuild
+from .entries import Entry
 from .plan import Build, Plan
-from .widths import Entry
 
 MAC_MEMORY_GB = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
 WORKING_BYTES = 2 << 30  # Left for the KV cache and activations.
 
 
-def summarize(plan: Plan) -> dict[str, Any]:
+def summarize(plan: Plan, folders: dict[str, Path] | None = None) -> PlanSummary:
+    """`folders` says where each build was written, by name."""
+    builds = []
+    for build in plan.builds:
+        planned = PlannedBuild(**dict(summarize_build(build)), remarks=_remarks(build), quantization=build.quantization)
+        builds.append(WrittenBuild(**dict(planned), path=str(folders[build.name])) if folders else planned)
     source = plan.layout.source
-    return {
-        "source": source.store.name,
-        "revision": source.store.revision,
-        "model_type": source.config["model_type"],
-        "source_bytes": sum(tensor.nbytes for tensor in source.tensors.values()),
-        "builds": [
-            summarize_build(build) | {"remarks": _remarks(build), "quantization": build.quantization}
-            for build in plan.builds
-        ],
-        "dropped": [{"reason": reason, "tensors": names} for reason, names in plan.layout.dropped.items()],
-        "notes": list(plan.notes),
-    }
+    return PlanSummary(
+        source=source.store.name,
+        revision=source.store.revision,
+        model_type=source.config["model_type"],
+        source_bytes=source.nbytes,
+        builds=builds,
+        dropped=[Dropped(reason=reason, tensors=names) for reason, names in plan.layout.dropped.items()],
+        notes=[*plan.notes, *plan.warnings],
+    )
 
 
-def summarize_build(build: Build) -> dict[str, Any]:
-    quantized = [entry for entry in build.entries if entry.width]
+def summarize_build(build: Build) -> BuildSummary:
+    quantized = [entry for entry in build.entries if entry.quant]
     loaded = [entry for entry in build.entries if not build.layout.is_mtp(entry.tensor.name)]
-    needed = sum(entry.nbytes for entry in loaded) + WORKING_BYTES
-    return {
-        "bits": build.bits,
-        "policy": build.policy.name,
-        "tensor_bytes": build.tensor_bytes,
-        "quantized_source_tensors": len(_sources(quantized)),
-        "bits_per_weight": _bits_per_weight(list(build.entries)),
-        "quantized_bits_per_weight": _bits_per_weight(quantized),
-        "bytes_per_token": round(sum(entry.nbytes * _share_read(build, entry) for entry in loaded)),
-        # By default macOS lets the GPU use two thirds of memory up to 36 GB, and three quarters above.
-        "fits_mac_memory_gb": [gb for gb in MAC_MEMORY_GB if needed <= (gb << 30) * (2 / 3 if gb <= 36 else 3 / 4)],
-        "roles": _roles(build),
-    }
+    needed = _nbytes(loaded) + WORKING_BYTES
+    return BuildSummary(
+        bits=build.bits,
+        policy=build.policy.name,
+        tensor_bytes=build.tensor_bytes,
+        quantized_source_tensors=len(_sources(quantized)),
+        bits_per_weight=_bits_per_weight(build.entries),
+        quantized_bits_per_weight=_bits_per_weight(quantized),
+        bytes_per_token=_bytes_per_token(build, loaded),
+        fits_mac_memory_gb=[gb for gb in MAC_MEMORY_GB if needed <= _gpu_bytes(gb)],
+        roles=_roles(build),
+    )
 
 
-def _sources(entries: list[Entry]) -> list[str]:
-    return list(dict.fromkeys(name for entry in entries for name in entry.tensor.sources))
+def _gpu_bytes(memory_gb: int) -> float:
+    """By default macOS lets the GPU use two thirds of memory up to 36 GB, and three quarters above."""
+    share = 2 / 3 if memory_gb <= 36 else 3 / 4
+    return (memory_gb << 30) * share
 
 
-def _bits_per_weight(entries: list[Entry]) -> float:
-    return round(8 * sum(entry.nbytes for entry in entries) / max(1, sum(entry.tensor.size for entry in entries)), 3)
+def _nbytes(entries: Sequence[Entry]) -> int:
+    return sum(entry.nbytes for entry in entries)
 
 
-def _share_read(build: Build, entry: Entry) -> float:
-    tensor = entry.tensor
-    if tensor.role == "routed":
-        active = build.layout.source.setting("num_experts_per_tok", "moe_topk", "moe_top_k", "moe_k", "top_k")
-        return min(1, (active or tensor.shape[0]) / max(1, tensor.shape[0]))
-    if tensor.role == "embedding":
-        return float(not any(other.role == "head" for other in build.layout.tensors))
-    return float(tensor.role != "vision")
+def _sources(entries: Sequence[Entry]) -> list[str]:
+    names: dict[str, None] = {}
+    for entry in entries:
+        names |= dict.fromkeys(entry.tensor.sources)
+    return list(names)
 
 
-def _roles(build: Build) -> list[dict[str, Any]]:
-    groups = defaultdict(list)
+def _bits_per_weight(entries: Sequence[Entry]) -> float:
+    weights = sum(entry.tensor.size for entry in entries)
+    return round(8 * _nbytes(entries) / max(1, weights), 3)
+
+
+def _bytes_per_token(build: Build, loaded: list[Entry]) -> int:
+    active_experts = build.layout.source.setting("num_experts_per_tok", "moe_topk", "moe_top_k", "moe_k", "top_k")
+    has_head = any(entry.tensor.role == "head" for entry in build.entries)
+    total = 0.0
+    for entry in loaded:
+        tensor = entry.tensor
+        if tensor.role == "vision" or (tensor.role == "embedding" and has_head):
+            continue
+        share = 1.0
+        if tensor.role == "routed" and active_experts and tensor.size:
+            share = min(1, active_experts / tensor.shape[0])
+        total += share * entry.nbytes
+    return round(total)
+
+
+def _roles(build: Build) -> list[RoleSummary]:
+    groups: dict[tuple[str, Quant | None], list[Entry]] = defaultdict(list)
     for entry in build.entries:
-        groups[entry.width is None, entry.tensor.unit, entry.width or (None, None)].append(entry)
-    return [
-        {
-            "role": unit,
-            "bits": bits,
-            "group_size": size,
-            "tensors": len(_sources(entries)),
-            "bytes": sum(entry.nbytes for entry in entries),
-        }
-        for (_, unit, (bits, size)), entries in sorted(groups.items(), key=lambda item: item[0])
-    ]
+        groups[entry.tensor.fine_role, entry.quant].append(entry)
+    rows = []
+    for (role, quant), entries in groups.items():
+        row = RoleSummary(
+            role=role,
+            bits=quant.bits if quant else None,
+            group_size=quant.group_size if quant else None,
+            tensors=len(_sources(entries)),
+            bytes=_nbytes(entries),
+        )
+        rows.append(row)
+    return sorted(rows, key=lambda row: (row.bits is None, row.role, row.bits, row.group_size))
 
 
-def _remarks(build: Build) -> list[dict[str, Any]]:
+def _remarks(build: Build) -> list[Remark]:
     groups = defaultdict(list)
     for entry in build.entries:
         if entry.remark:
-            groups[f"groups of {entry.width.group_size}" if entry.width else "float", entry.remark].append(entry)
-    return [
-        {
-            "outcome": outcome,
-            "reason": reason,
-            "bytes": sum(entry.nbytes for entry in entries),
-            "tensors": _sources(entries),
-        }
-        for (outcome, reason), entries in groups.items()
-    ]
+            outcome = f"groups of {entry.quant.group_size}" if entry.quant else "float"
+            groups[outcome, entry.remark].append(entry)
+    remarks = []
+    for (outcome, reason), entries in groups.items():
+        remarks.append(Remark(outcome=outcome, reason=reason, bytes=_nbytes(entries), tensors=_sources(entries)))
+    return remarks

@@ -8,9 +8,9 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from rich.filesize import decimal
 
-from ..build.manifest import EVALUATION_PLOT
-from ..planning.policy import BUILT_IN, load_policy
-from .builds import Evaluation, Finished, Interval
+from ..artifact.evaluation import EVALUATION_PLOT, Evaluation, Interval
+from ..planning.policy import built_in_policies, load_policy
+from .builds import Finished
 from .markdown import code_block, hub_link, table, text
 from .targets import Target
 
@@ -28,9 +28,9 @@ def write_card(target: Target, targets: list[Target], kept: list[Finished], base
         library_name="mlx",
         pipeline_tag="text-generation",
         tags=["mlx", "orcasaq", *(f"{build.bits}-bit" for build in here)],
-        **first.manifest["license"],
+        **dict[str, Any](first.manifest.license),
     )
-    model = hub_link(base_model) if base_model else text(first.source["name"])
+    model = hub_link(base_model) if base_model else text(first.source.name)
     blocks = [
         f"# {text(target.repo.partition('/')[2])}",
         f"An MLX conversion of {model}, quantized with OrcaSAQ.",
@@ -46,14 +46,14 @@ def write_card(target: Target, targets: list[Target], kept: list[Finished], base
 def _widths(homes: dict[Finished, Target]) -> Iterator[str]:
     rows = []
     for build, home in homes.items():
-        summary = build.manifest["summary"]
-        macs = summary["fits_mac_memory_gb"]
+        summary = build.manifest.summary
+        macs = summary.fits_mac_memory_gb
         rows.append(
             (
                 f"{build.bits}-bit",
                 f"`{home.prefix(build)}`" if home.in_folders else hub_link(home.repo),
-                decimal(summary["tensor_bytes"], precision=2),
-                f"{summary['bits_per_weight']:.2f}",
+                decimal(summary.tensor_bytes, precision=2),
+                f"{summary.bits_per_weight:.2f}",
                 f"{min(macs)} GB" if macs else "fits no single Mac",
             )
         )
@@ -74,6 +74,8 @@ def _quality(builds: list[Finished]) -> Iterator[str]:
 
 def _results(result: Evaluation) -> tuple[str, ...]:
     def estimate(value: float, interval: Interval, form: str) -> str:
+        if interval is None:
+            return f"{value:{form}}"
         return f"{value:{form}} ({interval[0]:{form}} to {interval[1]:{form}})"
 
     return (
@@ -94,7 +96,7 @@ def _plot(target: Target, builds: list[Finished]) -> list[str]:
 
 
 def _running(target: Target, build: Finished) -> Iterator[str]:
-    runtime, model = build.manifest["runtime"], target.repo
+    runtime, model = build.manifest.runtime or "mlx-lm", target.repo
     commands = [["pip", "install", runtime]]
     if target.in_folders:  # The runtimes take a folder or a whole repo, never a folder in a repo.
         folder = target.repo.partition("/")[2]
@@ -107,28 +109,28 @@ def _running(target: Target, build: Finished) -> Iterator[str]:
 
 def _recipe(build: Finished) -> Iterator[str]:
     manifest = build.manifest
-    policy, calibration = manifest["policy"], manifest["calibration"]
+    policy, calibration = manifest.policy, manifest.calibration
     rows = [
         (
-            text(role["role"]),
-            role["bits"] or "float",
-            role["group_size"] or "",
-            f"{role['tensors']:,}",
-            decimal(role["bytes"], precision=2),
+            text(role.role),
+            role.bits or "float",
+            role.group_size or "",
+            f"{role.tensors:,}",
+            decimal(role.bytes, precision=2),
         )
-        for role in manifest["summary"]["roles"]
+        for role in manifest.summary.roles
     ]
     yield f"## How the {build.bits}-bit build was made"
-    yield f"Policy {text(policy['name'])}, {text(manifest['rounding'])} rounding, OrcaSAQ {text(manifest['orcasaq'])}."
+    yield f"Policy {text(policy['name'])}, {text(manifest.rounding)} rounding, OrcaSAQ {text(manifest.orcasaq)}."
     yield table(("Role", "Bits", "Group", "Source tensors", "Size"), rows)
     if not build.hub_source:
-        yield f"The source was a local folder named {text(build.source['name'])}."
+        yield f"The source was a local folder named {text(build.source.name)}."
     if calibration:
         yield (
-            f"Calibration text: {text(calibration['name'])}, {calibration['tokens']:,} tokens, "
-            f"SHA-256 {text(calibration['sha256'])}."
+            f"Calibration text: {text(calibration.name)}, {calibration.tokens:,} tokens, "
+            f"SHA-256 {text(calibration.sha256)}."
         )
-    documents = {"policy": None if _is_built_in(policy) else policy, "family": manifest["family"]}
+    documents = {"policy": None if _is_built_in(policy) else policy, "family": manifest.family}
     for kind, document in documents.items():
         if document is not None:
             yield f"Save this as `{kind}.yaml`:"
@@ -139,17 +141,17 @@ def _recipe(build: Finished) -> Iterator[str]:
 
 def _rebuild_command(build: Finished) -> str:
     manifest = build.manifest
-    policy, calibration = manifest["policy"], manifest["calibration"]
-    options = {
-        "--revision": build.source["revision"],
+    policy, calibration = manifest.policy, manifest.calibration
+    options: dict[str, Any] = {
+        "--revision": build.source.revision,
         "--out": f"{build.bits}bit",
         "--bits": str(build.bits),
         "--policy": policy["name"] if _is_built_in(policy) else "policy.yaml",
-        "--family": manifest["family"] is not None and "family.yaml",
-        "--rounding": manifest["rounding"],
-        "--calib": calibration and calibration["name"] != "built-in" and calibration["name"],
+        "--family": manifest.family is not None and "family.yaml",
+        "--rounding": manifest.rounding,
+        "--calib": calibration and calibration.name != "built-in" and calibration.name,
     }
-    source = build.hub_source or f"./{build.source['name']}"
+    source = build.hub_source or f"./{build.source.name}"
     return shlex.join(
         ["orcasaq", "convert", source, *(word for option in options.items() if option[1] for word in option)]
     )
@@ -157,4 +159,4 @@ def _rebuild_command(build: Finished) -> str:
 
 def _is_built_in(policy: dict[str, Any]) -> bool:
     # Not by name: load_policy would take any other name for a file on this machine.
-    return any(load_policy(path).document() == policy for path in BUILT_IN.glob("[!.]*.yaml"))
+    return any(load_policy(path).document() == policy for path in built_in_policies().values())

@@ -11,7 +11,8 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
 from huggingface_hub.utils import httpx
 
-from ..build.manifest import EVALUATION, EVALUATION_PLOT, MANIFEST
+from ..artifact.evaluation import EVALUATION, EVALUATION_PLOT
+from ..artifact.manifest import MANIFEST
 from ..errors import OrcaError, some
 from ..source.hub import TIMEOUT
 from .builds import Finished, read_finished
@@ -46,7 +47,9 @@ def inspect_repo(api: HfApi, target: Target, public: bool) -> Remote:
             stale |= held & {prefix + name for name in (*replaced.files, *_RECORDS)}
             # mlx-lm would load these whether or not a manifest lists them.
             stale |= {name for name in held if re.fullmatch(rf"{prefix}model[^/]*\.safetensors", name)}
-    if others := sorted(prefix for prefix, build in earlier.items() if build.source != target.builds[0].source):
+    if others := sorted(
+        prefix for prefix, build in earlier.items() if not build.source.is_same_release(target.builds[0].source)
+    ):
         raise OrcaError(
             f"{repo} holds {some(others)} from a different source. Publish those widths too, or give another --repo"
         )

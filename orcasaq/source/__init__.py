@@ -1,1 +1,1 @@
-"""Releases: their bytes, local or on the Hub, their headers and their FP8 encodings."""
+"""Releases: their bytes, local or on the Hub, their headers and their encodings."""

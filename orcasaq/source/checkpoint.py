@@ -3,24 +3,30 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..documents import digest, parse_json
 from ..errors import OrcaError, some
-from .headers import MAX_HEADER_BYTES, Stored, read_header
-from .store import Span, Store, open_store, read_whole
+from ..formats.safetensors import Span, Stored
+from .folder import Folder
+from .headers import MAX_HEADER_BYTES, read_header
+from .store import Store, read_whole
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
+SINGLE_SHARD = "model.safetensors"
+_NUMBERED_SHARD = re.compile(r"(?P<stem>model.*-)(?P<number>\d+)(?P<ending>-of-(?P<count>\d{1,6})\.safetensors)")
+_NUMBER = re.compile(r"\d+")
 _SAMPLE_BYTES = 256
 _REQUESTS = 8
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A config, and where each tensor lies. Opening one reads headers only."""
+
     store: Store
     config: dict[str, Any]
     tensors: dict[str, Stored]
@@ -28,103 +34,174 @@ class Checkpoint:
 
     @property
     def text_config(self) -> dict[str, Any]:
+        """The language model's settings, over the top-level ones."""
         nested = self.config.get("text_config")
         return self.config | nested if isinstance(nested, dict) else self.config
 
     def setting(self, *keys: str) -> int | None:
         """The first of these language-model settings that is a positive whole number."""
-        found = map(self.text_config.get, keys)
-        return next((value for value in found if type(value) is int and value > 0), None)
+        settings = self.text_config
+        for key in keys:
+            value = settings.get(key)
+            if type(value) is int and value > 0:
+                return value
+        return None
+
+    @property
+    def depth(self) -> int | None:
+        return self.setting("num_layers", "num_hidden_layers")
+
+    @property
+    def expert_count(self) -> int | None:
+        return self.setting("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @cached_property
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.tensors.values()})
 
     @cached_property
+    def outline(self) -> list[tuple[str, str, tuple[int, ...]]]:
+        """Every name, dtype and shape, however the tensors are sharded."""
+        return sorted((tensor.name, tensor.dtype, tensor.shape) for tensor in self.tensors.values())
+
+    @cached_property
     def fingerprint(self) -> str:
-        """Tells weights apart without reading them whole, wherever they lie and however they are sharded.
+        """Tells most models apart at once. Only the checksum of a survey can show that two are the same.
 
-        It covers every name, dtype and shape, and the first bytes of the first and last tensor of each kind.
+        It covers the outline, and the first bytes of the first and last tensor of each kind.
         """
-        tensors = sorted(self.tensors.values())
-        kinds = [(re.sub(r"\d+", "", tensor.name), tensor) for tensor in tensors if tensor.nbytes]
-        spans = [
-            Span(tensor.file, tensor.start, tensor.start + min(tensor.nbytes, _SAMPLE_BYTES))
-            for tensor in sorted({*dict(kinds).values(), *dict(reversed(kinds)).values()})
-        ]
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            samples = [data.hex() for data in pool.map(self.store.read, spans)]
-        return digest([[tensor[:3] for tensor in tensors], samples])
+        first_of_kind: dict[str, Stored] = {}
+        last_of_kind: dict[str, Stored] = {}
+        for name in sorted(self.tensors):
+            tensor = self.tensors[name]
+            if 0 not in tensor.shape:
+                kind = _NUMBER.sub("", name)
+                first_of_kind.setdefault(kind, tensor)
+                last_of_kind[kind] = tensor
+        spans = []
+        for tensor in sorted({*first_of_kind.values(), *last_of_kind.values()}):
+            spans.append(Span(tensor.file, tensor.start, tensor.start + min(tensor.nbytes, _SAMPLE_BYTES)))
+        samples = [data.hex() for data in self.read_all(spans)]
+        return digest([self.outline, samples])
 
-    def modified(self) -> int:
-        """When a shard last changed, in nanoseconds. A pinned revision never does."""
-        folder = self.store.folder
-        if not folder or self.store.revision:
-            return 0
-        return max((folder / shard).stat().st_mtime_ns for shard in self.shards)
+    @property
+    def streamed_revision(self) -> str | None:
+        """The commit, if every shard comes straight from the Hub. It fixes their bytes, as nothing local does."""
+        if any(map(self.store.local_path, self.shards)):
+            return None
+        return self.store.revision
+
+    def file_stamps(self) -> list[tuple[int, ...]]:
+        """These change when a shard in the folder is written or replaced, even by `cp -p`."""
+        if not self.store.folder:
+            return []
+        stamps: list[tuple[int, ...]] = []
+        for shard in self.shards:
+            status = (self.store.folder / shard).stat()
+            stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return stamps
+
+    def read_all(self, spans: list[Span]) -> list[bytes]:
+        """Many small spans, several requests at a time."""
+        if self.store.folder:
+            return list(map(self.store.read, spans))
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            return list(pool.map(self.store.read, spans))
 
 
 def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
-    store = open_store(source, revision)
+    store = _open_store(source, revision)
     if CONFIG not in store.files:
         raise OrcaError(f"{source} has no {CONFIG}: it is not a model, or not a finished one")
-    config = read_json(store, CONFIG)
+    config = parse_json(read_whole(store, CONFIG, MAX_HEADER_BYTES), f"{store.name}/{CONFIG}")
     if not isinstance(config.get("model_type"), str):
         raise OrcaError(f"{source}: {CONFIG} has no model_type")
     index = _read_index(store)
     shards = sorted(set(index.values())) if index else _find_shards(store)
-    if missing := sorted(set(shards).difference(store.files)):
-        held = next((f", which holds {name}" for name, file in (index or {}).items() if file == missing[0]), "")
-        raise OrcaError(f"{source} lacks {len(missing)} of {len(shards)} shards, first {missing[0]}{held}")
+    _refuse_missing_shards(source, shards, store, index or {})
     with ThreadPoolExecutor(1 if store.folder else _REQUESTS) as pool:
-        headers = list(pool.map(lambda shard: read_header(store, shard), shards))
-    return Checkpoint(store, config, _merge(headers, index or {}, source), index)
+        headers = list(pool.map(partial(read_header, store), shards))
+    tensors = _merge(headers, index or {})
+    if not tensors:
+        raise OrcaError(f"{source} holds no tensors")
+    return Checkpoint(store, config, tensors, index)
 
 
-def read_json(store: Store, file: str) -> dict[str, Any]:
-    return parse_json(read_whole(store, file, MAX_HEADER_BYTES), f"{store.name}/{file}")
+def _open_store(source: str | Path, revision: str | None) -> Store:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if revision:
+            raise OrcaError(f"{source} is a folder, and a revision applies only to a Hub id")
+        return Folder(path)
+    if path.exists():
+        raise OrcaError(f"{source} is a file: give the folder that holds config.json and the shards")
+    if isinstance(source, Path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        raise OrcaError(f"{source} is neither a folder nor a Hub id such as owner/name")
+    from .hub import open_hub  # Imported late, as huggingface_hub is slow to start.
+
+    return open_hub(source, revision)
 
 
 def _read_index(store: Store) -> dict[str, str] | None:
     if INDEX not in store.files:
         return None
-    index = read_json(store, INDEX).get("weight_map")
+    text = read_whole(store, INDEX, MAX_HEADER_BYTES)
+    index = parse_json(text, f"{store.name}/{INDEX}", check_depth=False).get("weight_map")
     if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
         raise OrcaError(f"{INDEX} has no weight_map from tensor names to files")
-    plain = {file: PurePosixPath(file) for file in set(index.values())}
-    if outside := [file for file, path in plain.items() if path.is_absolute() or len(path.parts) != 1]:
-        raise OrcaError(f"{INDEX} points outside the folder, at {some(sorted(outside))}")
-    if _SINGLE in store.files and not any(str(path) in store.files for path in plain.values()):
+    plain_names = {}
+    for file in sorted(set(index.values())):
+        path = PurePosixPath(file)
+        if path.is_absolute() or len(path.parts) != 1:
+            raise OrcaError(f"{INDEX} points outside the folder, at {file}")
+        plain_names[file] = path.name
+    if SINGLE_SHARD in store.files and set(plain_names.values()).isdisjoint(store.files):
         return None  # Left over from before the shards were merged.
-    return {name: str(plain[file]) for name, file in index.items()}
+    return {name: plain_names[file] for name, file in index.items()}
 
 
 def _find_shards(store: Store) -> list[str]:
-    if _SINGLE in store.files:
-        return [_SINGLE]
+    """Without an index. A numbered series is listed whole, so that a gap in it shows."""
+    if SINGLE_SHARD in store.files:
+        return [SINGLE_SHARD]
     found = [file for file in store.files if re.fullmatch(r"[^./][^/]*\.safetensors", file)]
     if not found:
         raise OrcaError(f"{store.name} has no .safetensors files")
-    numbered = [
-        match for file in found if (match := re.fullmatch(r"(model.*-)(\d+)(-of-(\d{1,6})\.safetensors)", file))
-    ]
+    numbered = list(filter(None, map(_NUMBERED_SHARD.fullmatch, found)))
     if not numbered:
         return found
-    first = min(1, *(int(match[2]) for match in numbered))
-    digits = min(len(match[2]) for match in numbered)
-    series = {(match[1], match[3], int(match[4])) for match in numbered}
-    return sorted(f"{stem}{first + n:0{digits}}{end}" for stem, end, count in series for n in range(count))
+    first = 0 if any(int(match["number"]) == 0 for match in numbered) else 1
+    digits = min(len(match["number"]) for match in numbered)
+    shards = []
+    for stem, ending, count in {match.group("stem", "ending", "count") for match in numbered}:
+        for number in range(first, first + int(count)):
+            shards.append(f"{stem}{number:0{digits}}{ending}")
+    return sorted(shards)
 
 
-def _merge(headers: list[list[Stored]], index: dict[str, str], source: str | Path) -> dict[str, Stored]:
+def _refuse_missing_shards(source: str | Path, shards: list[str], store: Store, index: dict[str, str]) -> None:
+    missing = sorted(set(shards).difference(store.files))
+    if not missing:
+        return
+    message = f"{source} lacks {len(missing)} of {len(shards)} shards, first {missing[0]}"
+    held = [name for name, file in index.items() if file == missing[0]]
+    raise OrcaError(f"{message}, which holds {held[0]}" if held else message)
+
+
+def _merge(headers: list[list[Stored]], index: dict[str, str]) -> dict[str, Stored]:
+    """Where two shards hold one name, the index decides."""
     tensors: dict[str, Stored] = {}
-    for tensor in (tensor for header in headers for tensor in header):
-        if tensor.name in tensors and tensor.name not in index:
-            raise OrcaError(f"{tensor.name} is in both {tensors[tensor.name].file} and {tensor.file}")
-        if tensor.name not in tensors or index[tensor.name] == tensor.file:
-            tensors[tensor.name] = tensor
+    for header in headers:
+        for tensor in header:
+            earlier = tensors.get(tensor.name)
+            if earlier and tensor.name not in index:
+                raise OrcaError(f"{tensor.name} is in both {earlier.file} and {tensor.file}")
+            if not earlier or index[tensor.name] == tensor.file:
+                tensors[tensor.name] = tensor
     if missing := [name for name in index if name not in tensors]:
         raise OrcaError(f"{index[missing[0]]} lacks {some(missing)}, which the index lists")
-    if not tensors:
-        raise OrcaError(f"{source} holds no tensors")
     return tensors

@@ -1,103 +1,71 @@
-"""Safetensors headers. The reference library hides byte offsets, which streaming needs."""
+"""Reading a safetensors header, and refusing a file that doesn't agree with it."""
 
-import json
-from collections.abc import Iterable
-from math import prod
-from typing import Any, NamedTuple
-
-import numpy as np
+import re
+from typing import Any
 
 from ..documents import parse_json
 from ..errors import OrcaError
-from ..formats import DTYPES
-from .store import Read, Span, Store
+from ..formats.dtypes import DTYPES
+from ..formats.safetensors import LENGTH_BYTES, Span, Stored
+from .store import LFS_POINTER, Store, refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 100_000_000
-
-
-class Stored(NamedTuple):
-    """A tensor in a file."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    file: str
-    start: int
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * DTYPES[self.dtype].itemsize
-
-    @property
-    def span(self) -> Span:
-        return Span(self.file, self.start, self.start + self.nbytes)
-
-    def elements(self, start: int, stop: int) -> Span:
-        size = DTYPES[self.dtype].itemsize
-        return Span(self.file, self.start + start * size, self.start + stop * size)
-
-    def array(self, read: Read, span: Span | None = None) -> np.ndarray:
-        return np.frombuffer(read(span or self.span), DTYPES[self.dtype])
-
-    def __str__(self) -> str:
-        return f"{self.file}: {self.name}"
+MAX_NAME_LENGTH = 1000
+_MAX_AXES = 32
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 def read_header(store: Store, file: str) -> list[Stored]:
+    """The file's tensors, in the order of their bytes."""
     size = store.size(file)
-    if size < 8:
-        raise OrcaError(f"{file} is truncated: it has {size} bytes")
-    opening = store.read(Span(file, 0, 8))
-    if opening == b"version ":
-        raise OrcaError(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`")
-    length = int.from_bytes(opening, "little")
-    if not 0 < length <= MAX_HEADER_BYTES:
-        raise OrcaError(f"{file} is not a safetensors file, or its header is over {MAX_HEADER_BYTES:,} bytes")
-    if 8 + length > size:
-        raise OrcaError(f"{file} is truncated inside its header")
-    header = parse_json(store.read(Span(file, 8, 8 + length)), f"the header of {file}")
-    header.pop("__metadata__", None)
-    entries = sorted((_entry(name, entry, file, 8 + length) for name, entry in header.items()), key=_position)
-    end = 8 + length
-    for tensor, stop in entries:
+    data_start = LENGTH_BYTES + _header_length(store, file, size)
+    text = store.read(Span(file, LENGTH_BYTES, data_start))
+    entries = parse_json(text, f"the header of {file}", check_depth=False)
+    entries.pop("__metadata__", None)
+    tensors = [_parse_entry(name, entry, file, data_start) for name, entry in entries.items()]
+    tensors.sort(key=lambda tensor: (tensor.start, tensor.nbytes))
+    end = data_start
+    for tensor in tensors:
         if tensor.start != end:
             raise OrcaError(f"{tensor} overlaps another tensor or follows a gap")
-        if stop > size:
+        end += tensor.nbytes
+        if end > size:
             raise OrcaError(f"{tensor} is cut short: the file is truncated at {size:,} bytes")
-        end = stop
-    return [tensor for tensor, _ in entries]
+    return tensors
 
 
-def _position(entry: tuple[Stored, int]) -> tuple[int, int]:
-    return entry[0].start, entry[1]
+def _header_length(store: Store, file: str, size: int) -> int:
+    if size < LENGTH_BYTES:
+        raise OrcaError(f"{file} is truncated: it has {size} bytes")
+    opening = store.read(Span(file, 0, LENGTH_BYTES))
+    length = int.from_bytes(opening, "little")
+    if not 0 < length <= MAX_HEADER_BYTES:
+        refuse_lfs_pointer(file, store.read(Span(file, 0, min(size, len(LFS_POINTER)))))
+        raise OrcaError(f"{file} is not a safetensors file, or its header is over {MAX_HEADER_BYTES:,} bytes")
+    if LENGTH_BYTES + length > size:
+        raise OrcaError(f"{file} is truncated inside its header")
+    return length
 
 
-def _entry(name: str, entry: Any, file: str, base: int) -> tuple[Stored, int]:
+def _parse_entry(name: str, entry: Any, file: str, data_start: int) -> Stored:
+    if len(name) > MAX_NAME_LENGTH or _HALF_A_CHARACTER.search(name):
+        raise OrcaError(f"{file}: the name {name[:100]} is not text, or is over {MAX_NAME_LENGTH:,} characters")
     try:
-        dtype, shape, (start, stop) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
-        if len(shape) > 32 or any(type(n) is not int or not 0 <= n < 1 << 63 for n in (*shape, start, stop)):
+        dtype = entry["dtype"]
+        shape = tuple(entry["shape"])
+        start, stop = entry["data_offsets"]
+        if not isinstance(dtype, str) or len(shape) > _MAX_AXES or not all(map(_is_count, (*shape, start, stop))):
             raise ValueError
     except (KeyError, TypeError, ValueError):
         raise OrcaError(f"{file}: {name} has a malformed header entry") from None
-    tensor = Stored(name, dtype, shape, file, base + start)
+    tensor = Stored(name, dtype, shape, file, data_start + start)
     if dtype not in DTYPES:
         kind = " (FP4)" if dtype.startswith("F4") else ""
         raise OrcaError(f"{tensor} has the unsupported dtype {dtype}{kind}")
     if tensor.nbytes != stop - start:
         raise OrcaError(f"{tensor} holds {stop - start:,} bytes, which doesn't fit {dtype} {list(shape)}")
-    return tensor, base + stop
+    return tensor
 
 
-def lay_out(file: str, tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> tuple[bytes, list[Stored]]:
-    """A header for these (name, dtype, shape) tensors, and where each then lies."""
-    header: dict[str, Any] = {"__metadata__": {"format": "mlx"}}
-    placed, end = [], 0
-    # Wide types go first, so that every tensor is aligned.
-    for name, dtype, shape in sorted(tensors, key=lambda tensor: -DTYPES[tensor[1]].itemsize):
-        placed.append(Stored(name, dtype, shape, file, end))
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + placed[-1].nbytes]}
-        end += placed[-1].nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    opening = len(text).to_bytes(8, "little") + text
-    return opening, [tensor._replace(start=tensor.start + len(opening)) for tensor in placed]
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63

@@ -1,24 +1,19 @@
 """Where a checkpoint's bytes come from."""
 
-import os
-import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ..errors import OrcaError
+from ..formats.safetensors import Read, Span
+
+MAX_SIDE_FILE_BYTES = 500_000_000
+LFS_POINTER = b"version https://git-lfs"
 
 
-class Span(NamedTuple):
-    file: str
-    start: int
-    stop: int
+class Store(Protocol):
+    """The files of a folder, or of a Hub repository at one commit."""
 
-
-Read = Callable[[Span], bytes | memoryview]
-
-
-class Store(Hashable, Protocol):
     name: str  # A Hub id or a folder's own name. It is published, so it is never a path.
     revision: str | None
     files: list[str]
@@ -31,55 +26,41 @@ class Store(Hashable, Protocol):
     def prefetch(self, spans: Iterable[Span]) -> Read:
         """A reader for these spans, which may have fetched them together."""
 
-
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
-        self.folder: Path | None = self.path
-        cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$", str(self.path))
-        self.name = f"{cached[1]}/{cached[2]}" if cached else self.path.name
-        self.revision = cached[3] if cached else None
-        found = [*self.path.iterdir(), *self.path.glob("additional_chat_templates/*")]
-        self.files = sorted(str(file.relative_to(self.path)) for file in found if file.is_file())
-
-    def size(self, file: str) -> int:
-        return (self.path / file).stat().st_size
-
-    def read(self, span: Span) -> bytes:
-        return read_file(self.path / span.file, span)
-
-    def prefetch(self, spans: Iterable[Span]) -> Read:
-        return self.read
+    def local_path(self, file: str) -> Path | None:
+        """Where the file is read from, if that is on this machine."""
 
 
-def read_file(path: Path, span: Span) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        data = os.pread(descriptor, span.stop - span.start, span.start)
-    finally:
-        os.close(descriptor)
-    if len(data) != span.stop - span.start:
-        raise OrcaError(f"{path} is truncated: it ends before byte {span.stop:,}")
-    return data
-
-
-def read_whole(store: Store, file: str, limit: int = 500_000_000) -> bytes:
+def read_whole(store: Store, file: str, limit: int = MAX_SIDE_FILE_BYTES) -> bytes:
+    """A small file, such as a config or a tokenizer. What it holds may end up on the Hub."""
+    if store.folder:
+        _refuse_link_out(store.folder, file)
     size = store.size(file)
     if size > limit:
         raise OrcaError(f"{file} has {size:,} bytes, over the limit of {limit:,}")
-    return store.read(Span(file, 0, size)) if size else b""
+    data = store.read(Span(file, 0, size)) if size else b""
+    refuse_lfs_pointer(file, data)
+    return data
 
 
-def open_store(source: str | Path, revision: str | None = None) -> Store:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        if revision:
-            raise OrcaError(f"{source} is a folder, and a revision applies only to a Hub id")
-        return Folder(path)
-    if path.exists():
-        raise OrcaError(f"{source} is a file: give the folder that holds config.json and the shards")
-    if isinstance(source, Path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-        raise OrcaError(f"{source} is neither a folder nor a Hub id such as owner/name")
-    from .hub import open_hub
+def refuse_lfs_pointer(file: str, opening: bytes) -> None:
+    if opening.startswith(LFS_POINTER):
+        raise OrcaError(f"{file} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
-    return open_hub(source, revision)
+
+def _refuse_link_out(folder: Path, file: str) -> None:
+    """A cloned repository can hold a link such as LICENSE -> ~/.ssh/id_rsa."""
+    path = folder / file
+    target = path.resolve()
+    if target.is_relative_to(folder) or target.name == path.name or _is_in_hub_cache(target):
+        return
+    raise OrcaError(
+        f"{file} links out of the source folder, to {target}, and builds get published. "
+        "If it belongs to the model, replace the link with a copy"
+    )
+
+
+def _is_in_hub_cache(path: Path) -> bool:
+    from huggingface_hub.constants import HF_HUB_CACHE  # Imported late, as few folders have such links.
+
+    in_any_cache = path.match("models--*/blobs/*")
+    return in_any_cache or path.is_relative_to(Path(HF_HUB_CACHE).resolve())

@@ -55,5 +55,5 @@ def print_notes(study: "Study", policy: Path | None = None) -> None:
     for reason in dict.fromkeys(study.skipped.values()):
         say(f"Left in float, as {reason}: {some(name for name, its in study.skipped.items() if its == reason)}")
     if policy and policy.exists():
-        rounding = "search" if getattr(study.scheme, "search", True) else "nearest"
+        rounding = getattr(study.scheme, "rounding", "search")
         say(f"To build it: orcasaq convert SRC -o OUT --policy {policy} --rounding {rounding}")

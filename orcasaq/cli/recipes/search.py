@@ -111,7 +111,7 @@ def _show(report: dict[str, Any], points: list[dict[str, Any]], key: str, chosen
     kept = next(point["kept_units"] for point in points if point["k"] == chosen)
     say(f"Keep {chosen}: {', '.join(kept) or 'nothing'} ({report['measurements']} measurements)")
     if plot:
-        from firefly_bridge.plots import frontier_plot
+        from orcasaq.plots import frontier_plot
 
         from ...documents import write_atomically
 

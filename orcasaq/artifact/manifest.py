@@ -1,0 +1,110 @@
+"""orcasaq.json: where a build came from, and its checksums."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from ..documents import Record, json_bytes, parse_json, validate
+from ..errors import OrcaError
+from ..results import BuildSummary
+from ..rounding.methods import Rounding
+from .naming import build_label, build_name
+
+MANIFEST = "orcasaq.json"
+FORMAT = 2
+
+
+class SourceRecord(Record):
+    """Which release. The name and revision are for people; the digests decide."""
+
+    name: str
+    revision: str | None
+    fingerprint: str  # Of names, shapes and samples.
+    config: str
+    checksum: str | None = None  # Of every byte of every tensor. Format 1 has none.
+
+    def is_same_release(self, other: "SourceRecord") -> bool:
+        checksums = {self.checksum, other.checksum} - {None}
+        return self.fingerprint == other.fingerprint and self.config == other.config and len(checksums) <= 1
+
+
+class CalibrationText(Record):
+    name: str
+    sha256: str
+    tokens: int
+
+
+class Settings(Record):
+    """Everything but the source that decides a build's bytes."""
+
+    orcasaq: str  # The version.
+    bits: int
+    policy: dict[str, Any]
+    rounding: Rounding
+    calibration: CalibrationText | None
+    family: dict[str, Any] | None  # None for the built-in one.
+
+    @property
+    def name(self) -> str:
+        return build_name(self.bits)
+
+    @property
+    def label(self) -> str:
+        return build_label(self.bits)
+
+
+class FileRecord(Record):
+    bytes: int
+    crc32: str
+
+
+class Manifest(Settings):
+    """What a finished build says of itself."""
+
+    format: int = FORMAT
+    source: SourceRecord
+    license: dict[str, str]
+    runtime: str | None  # The one that was seen to load it, if one was.
+    dropped: dict[str, int]
+    summary: BuildSummary
+    files: dict[str, FileRecord]
+    tensors: dict[str, str]  # Each one's CRC-32.
+    crc32: str = ""  # Of all the rest, as it was written. It also ties an evaluation to its build.
+
+    def to_bytes(self) -> bytes:
+        document = {"format": self.format} | self.model_dump()
+        document["crc32"] = _own_crc(document)
+        return json_bytes(document)
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None for a build that another tool made."""
+    path = folder / MANIFEST
+    if not path.exists():
+        return None
+    document = parse_json(path.read_bytes(), path)
+    refuse_newer_format(document, FORMAT, path)
+    if document.get("crc32") != _own_crc(document):
+        raise OrcaError(f"{path} is damaged or was edited: its own checksum is wrong")
+    manifest = validate(document, Manifest, str(path))
+    if manifest.format == 1:
+        # It named a runtime whether or not one was tried, and the rounding that was asked for.
+        return manifest.model_copy(update={"runtime": None, "rounding": manifest.rounding.at(manifest.bits)})
+    return manifest
+
+
+def refuse_newer_format(document: dict[str, Any], newest: int, path: Path) -> None:
+    found = document.get("format")
+    if type(found) is int and found > newest:
+        raise OrcaError(f"{path} has format {found}; upgrade OrcaSAQ to read it")
+
+
+def crc_text(crc: int) -> str:
+    return f"{crc:08x}"
+
+
+def _own_crc(document: dict[str, Any]) -> str:
+    rest = {key: value for key, value in document.items() if key != "crc32"}
+    return crc_text(zlib_ng.crc32(json.dumps(rest, sort_keys=True).encode()))

@@ -1,0 +1,159 @@
+"""Reading any MLX build in terms of its source's tensors."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..documents import validate
+from ..errors import OrcaError
+from ..formats.dtypes import widen
+from ..formats.quant import Packed, Quant
+from ..formats.safetensors import Stored
+from ..planning.experts import ONE_EXPERT
+from ..planning.families.family import Family, find_family
+from ..planning.layout import Layout
+from ..planning.tensors import ModelTensor
+from ..rounding.kernels.matrices import dequantize
+from ..source.checkpoint import Checkpoint, open_checkpoint
+from ..source.slabs import Slab
+from .manifest import MANIFEST, Manifest, read_manifest
+
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?!lm_head)")
+
+
+def module_key(path: str) -> str:
+    """A module's path without the prefixes that differ from one tool to the next."""
+    return _LANGUAGE_MODEL.sub("model.", path).removeprefix("language_model.")
+
+
+def family_of(manifest: Manifest | None, model_type: str) -> Family:
+    """The one that a build was made with."""
+    if manifest and manifest.family is not None:
+        return validate(manifest.family, Family, f"{MANIFEST}: family")
+    return find_family(model_type)
+
+
+class BuildReader:
+    """A finished build, ours or another tool's. It finds each of a layout's tensors there, and decodes it."""
+
+    def __init__(self, build: str | Path) -> None:
+        self.checkpoint = open_checkpoint(build)
+        self.folder = self.checkpoint.store.folder
+        self.manifest = read_manifest(self.folder) if self.folder else None
+        self.family = family_of(self.manifest, self.checkpoint.config["model_type"])
+        quantization = self.checkpoint.config.get("quantization")
+        if not isinstance(quantization, dict) or not {"bits", "group_size"} <= quantization.keys():
+            raise OrcaError(
+                f"{build} is not an MLX build: its config.json has no quantization with bits and group_size"
+            )
+        self._default = Quant.from_config(quantization)
+        self.overrides: dict[str, dict[str, Any] | bool] = {}
+        for path, value in quantization.items():
+            if isinstance(value, dict | bool):
+                self.overrides[module_key(path)] = value
+        # By module key: one tensor, or one for each expert by number where a tool left them unstacked.
+        self.modules: dict[str, dict[int, Stored]] = defaultdict(dict)
+        for name, stored in self.checkpoint.tensors.items():
+            if not name.endswith((".scales", ".biases")):
+                self._add_module(name, stored)
+
+    @property
+    def tensor_bytes(self) -> int:
+        return self.checkpoint.nbytes
+
+    def open_source(self, source: str | Path, revision: str | None) -> Checkpoint:
+        """A Hub id means the revision that the build was made from, unless another is given."""
+        if self.manifest and self.manifest.source.name == source and not Path(source).exists():
+            revision = revision or self.manifest.source.revision
+        return open_checkpoint(source, revision)
+
+    def declared_quant(self, key: str) -> Quant:
+        """What config.json says that a module holds, if it is packed."""
+        override = self.overrides.get(key)
+        return Quant.from_config(override) if isinstance(override, dict) else self._default
+
+    def companion(self, stored: Stored, field: str) -> Stored | None:
+        return self.checkpoint.tensors.get(f"{stored.name.removesuffix('.weight')}.{field}")
+
+    def counterparts(self, layout: Layout, tensor: ModelTensor) -> list[ModelTensor]:
+        """The tensor as this build holds it: whole, split, or not at all."""
+        for forms in ([tensor], layout.split(tensor)):
+            if all(module_key(form.path) in self.modules for form in forms):
+                return forms
+        return []
+
+    def quant(self, tensor: ModelTensor) -> Quant | None:
+        if not self.companion(self._first(tensor), "scales"):
+            return None
+        quant = self.declared_quant(module_key(tensor.path))
+        if not quant.is_supported:
+            raise OrcaError(
+                f"{tensor.path} is {quant.mode} with {quant.bits} bits in groups of {quant.group_size}, "
+                "which OrcaSAQ can't decode"
+            )
+        return quant
+
+    def dtype(self, tensor: ModelTensor) -> str:
+        """That of its scales if it is packed, and else its own."""
+        stored = self._first(tensor)
+        return (self.companion(stored, "scales") or stored).dtype
+
+    def pieces(self, tensor: ModelTensor) -> Iterator[tuple[Slab, np.ndarray]]:
+        """Each slab of the source, with the build's values for it in float32."""
+        held = self.modules[module_key(tensor.path)]
+        quant = self.quant(tensor)
+        if len(held) == 1:
+            whole = self._fields(self._first(tensor), tensor.shape, quant)
+        elif set(held) != set(range(len(tensor.parts))):
+            raise OrcaError(
+                f"{tensor.path} has {len(held)} experts in the build, and {len(tensor.parts)} in the source"
+            )
+        for number, (first_row, part) in enumerate(tensor.placed_parts()):
+            if len(held) == 1:
+                fields = whole
+            else:
+                fields = self._fields(held[number], tensor.shape[1:], quant)
+                first_row = 0
+            for row, slab in part.pieces():
+                yield slab, self._values(fields, quant, first_row + row, slab.shape)
+
+    def _add_module(self, name: str, stored: Stored) -> None:
+        number = 0
+        if expert := ONE_EXPERT.fullmatch(name):
+            number = int(expert["number"])
+            name = self.family.stacked_name(*expert.group("block", "projection", "leaf"))
+        self.modules[module_key(self.family.module_path(name))][number] = stored
+
+    def _first(self, tensor: ModelTensor) -> Stored:
+        return next(iter(self.modules[module_key(tensor.path)].values()))
+
+    def _fields(self, stored: Stored, shape: tuple[int, ...], quant: Quant | None) -> list[Stored]:
+        """The tensors that hold a matrix of this shape: `stored`, and its scales and biases if it is packed."""
+        wanted = {stored.name: shape}
+        if quant:
+            wanted = {spec.name: spec.shape for spec in quant.tensors(stored.name, shape, stored.dtype)}
+        fields = []
+        for name, its_shape in wanted.items():
+            found = self.checkpoint.tensors.get(name)
+            if found is None:
+                raise OrcaError(f"{stored} is packed, but the build lacks {name}")
+            if found.shape != its_shape:
+                raise OrcaError(
+                    f"{found} is {list(found.shape)}, but the source and config.json call for {list(its_shape)}"
+                )
+            fields.append(found)
+        return fields
+
+    def _values(self, fields: list[Stored], quant: Quant | None, row: int, shape: tuple[int, int]) -> np.ndarray:
+        read = self.checkpoint.store.read
+        rows, columns = shape
+        if quant is None:  # Not by its own rows, as a convolution may be stored with its axes swapped.
+            (stored,) = fields
+            values = stored.array(read, stored.elements(row * columns, (row + rows) * columns))
+            return widen(values, stored.dtype).reshape(shape)
+        weight, scales, biases = (field.array(read, field.rows(row, row + rows)).reshape(rows, -1) for field in fields)
+        return dequantize(Packed(weight, widen(scales, fields[1].dtype), widen(biases, fields[2].dtype)), quant)

@@ -1,1 +1,0 @@
-"""Writing builds, and reading them back."""

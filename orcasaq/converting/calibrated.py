@@ -1,0 +1,60 @@
+"""Writing what a calibrator rounds, with a receipt for each layer."""
+
+from collections import defaultdict
+from itertools import groupby
+
+from ..planning.tensors import ModelTensor
+from ..rounding.calibration import Calibrator
+from ..rounding.methods import Quantize, Rounding
+from .chunks import uses
+from .job import Job
+from .journal import Receipt
+from .resuming import claimed_outputs, is_on_disk
+from .writer import Output, Writer
+
+
+def write_calibrated(
+    job: Job,
+    calibrator: Calibrator,
+    outputs: dict[ModelTensor, tuple[Output, ...]],
+    source_checksum: str,
+    progress: bool,
+) -> None:
+    def key_of(layer: int | None) -> str:
+        """A layer's rounding rests on all the weights before it, so it holds for this very source only."""
+        return f"layer {layer} of {source_checksum}"
+
+    by_layer = defaultdict(list)
+    for tensor, its_outputs in outputs.items():
+        if uses(Rounding.CALIBRATED, its_outputs):
+            by_layer[tensor.layer].append(tensor)
+    actions: dict[ModelTensor, list[Quantize]] = {}
+    for layer, tensors in by_layer.items():
+        if not _keep_earlier(job, key_of(layer)):
+            actions |= {tensor: _distinct_actions(outputs[tensor]) for tensor in tensors}
+    if not actions:
+        return
+    for layer, results in groupby(calibrator.round(actions, progress), lambda rows: rows.tensor.layer):
+        with Writer() as writer:
+            for rows in results:
+                arrays = rows.packed.as_stored(rows.action.dtype)
+                for output in outputs[rows.tensor]:
+                    if output.action == rows.action:
+                        writer.write(output, rows.row, arrays)
+        job.add(Receipt(key_of(layer), writer.written))
+        job.commit()
+
+
+def _distinct_actions(outputs: tuple[Output, ...]) -> list[Quantize]:
+    return sorted({output.action for output in outputs if isinstance(output.action, Quantize)})
+
+
+def _keep_earlier(job: Job, key: str) -> bool:
+    receipt = job.journal.earlier_receipt(key)
+    if receipt is None:
+        return False
+    written = claimed_outputs(job, receipt)
+    if written is None or not all(map(is_on_disk, written)):
+        return False
+    job.count(receipt)
+    return True

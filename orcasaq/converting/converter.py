@@ -1,0 +1,53 @@
+"""`orcasaq convert`: from a plan to finished builds."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ..documents import prepare_folder
+from ..planning.plan import Plan
+from ..progress import progress_bar
+from ..rounding.calibration import Calibrator
+from .calibrated import write_calibrated
+from .chunks import Chunks, outputs_by_tensor
+from .job import Job
+from .journal import Journal
+from .resuming import keep_earlier_chunks
+from .work import convert_chunk
+from .workers import Workers
+
+
+def write_builds(plan: Plan, out: Path, workers: Workers, calibrator: Calibrator | None, progress: bool) -> None:
+    """If it raises, what was done is kept for the next run."""
+    if calibrator:
+        plan = replace(plan, builds=tuple(build.calibrating(calibrator.tensors) for build in plan.builds))
+    prepare_folder(out, plan.layout.source.store.folder)
+    with closing(Journal(out)) as journal:
+        job = Job(plan, out.resolve(), journal, calibrator.text if calibrator else None, progress)
+        if not job.folders:
+            journal.finish()
+            return
+        outputs = outputs_by_tensor(job.folders)
+        chunks = Chunks(plan.layout, outputs)
+        kept = keep_earlier_chunks(job, chunks, workers, progress)
+        job.begin()
+        try:
+            _convert_chunks(job, chunks, kept, workers, progress)
+        finally:
+            job.commit()
+        source_checksum = job.survey.conclude(plan.layout)
+        if calibrator:
+            write_calibrated(job, calibrator, outputs, source_checksum, progress)
+        job.finish(source_checksum)
+
+
+def _convert_chunks(job: Job, chunks: Chunks, kept: dict[str, int], workers: Workers, progress: bool) -> None:
+    source = job.plan.layout.source
+    remaining = (chunk for chunk in chunks if not kept or chunk.key not in kept)
+    receipts = workers.map(partial(convert_chunk, source.store, workers.are_remote), remaining)
+    # Closing the receipts stops the workers, which must happen before the folder is unlocked.
+    with closing(receipts), progress_bar("Converting", source.nbytes, progress, initial=sum(kept.values())) as bar:
+        for receipt in receipts:
+            job.add(receipt)
+            bar.update(receipt.source_bytes)

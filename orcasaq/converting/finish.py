@@ -1,0 +1,62 @@
+"""Writing everything in a build but its weights."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from zlib_ng import zlib_ng
+
+from ..artifact.manifest import MANIFEST, CalibrationText, FileRecord, Manifest, Settings, SourceRecord, crc_text
+from ..documents import json_bytes, write_atomically
+from ..formats.checksums import Checksums
+from ..formats.safetensors import Shard
+from ..planning.families.family import find_family
+from ..planning.plan import Build, Plan
+from ..planning.summary import summarize_build
+from ..source.checkpoint import CONFIG, INDEX
+
+
+def settings_of(build: Build, calibration: CalibrationText | None) -> Settings:
+    family = build.layout.family
+    is_usual = family == find_family(build.layout.source.config["model_type"])
+    return Settings(
+        orcasaq=version("orcasaq"),
+        bits=build.bits,
+        policy=build.policy.document(),
+        rounding=build.rounding,
+        calibration=calibration,
+        family=None if is_usual else family.model_dump(mode="json", exclude_defaults=True),
+    )
+
+
+def finish_build(
+    plan: Plan, build: Build, folder: Path, settings: Settings, source: SourceRecord, written: Checksums
+) -> None:
+    """config.json comes last, because nothing loads without it."""
+    small_files = plan.side_files | {INDEX: json_bytes(build.index)}
+    config = json_bytes(build.config)
+    files = {}
+    for name, data in (small_files | {CONFIG: config}).items():
+        files[name] = FileRecord(bytes=len(data), crc32=crc_text(zlib_ng.crc32(data)))
+    for shard in build.shards:
+        files[shard.file] = FileRecord(bytes=shard.size, crc32=crc_text(_crc_of_shard(shard, written)))
+    manifest = Manifest(
+        **dict(settings),
+        source=source,
+        license=plan.license,
+        runtime=plan.runtime,
+        dropped={reason: len(names) for reason, names in build.layout.dropped.items()},
+        summary=summarize_build(build),
+        files=dict(sorted(files.items())),
+        tensors={name: crc_text(written.crc(tensor)) for name, tensor in sorted(build.tensors.items())},
+    )
+    for name, data in small_files.items():
+        write_atomically(folder / name, data)
+    write_atomically(folder / MANIFEST, manifest.to_bytes())
+    write_atomically(folder / CONFIG, config)
+
+
+def _crc_of_shard(shard: Shard, written: Checksums) -> int:
+    crc = zlib_ng.crc32(shard.header)
+    for tensor in shard.tensors:
+        crc = zlib_ng.crc32_combine(crc, written.crc(tensor), tensor.nbytes)
+    return crc

@@ -1,0 +1,26 @@
+"""Where chunks run."""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Protocol
+
+from ..threads import Item, Result, map_in_order
+
+
+class Workers(Protocol):
+    are_remote: bool
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+        """Results come in order, and items are taken only as they are needed. Closing it stops the work."""
+
+
+class Threads:
+    """`Workers` in this process."""
+
+    are_remote = False
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+        # The queue is deep so that threads stay busy while the journal waits for the disk.
+        return map_in_order(function, items, self._count, queued_per_thread=32)

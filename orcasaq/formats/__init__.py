@@ -1,0 +1,1 @@
+"""Number formats: element types, MLX's quantized format, and safetensors files."""

@@ -1,0 +1,1 @@
+"""Families are data: what a runtime needs beyond the generic layout rules."""

@@ -1,0 +1,126 @@
+"""Applying a policy to a layout, and refusing what the runtime couldn't load."""
+
+from ..errors import OrcaError, some
+from ..formats.quant import Quant
+from ..rounding.methods import Quantize, Rounding
+from .entries import Entry, fused_groups
+from .layout import Layout
+from .matching import TensorIndex, Tensors
+from .policy import Policy, Rule
+from .roles import LINEAR_ROLES
+from .tensors import ModelTensor
+
+_MAX_LABEL_LENGTH = 200
+
+
+class Selection:
+    """Which of a layout's tensors a policy quantizes, and which rules decide for each. It serves every base width."""
+
+    def __init__(self, layout: Layout, policy: Policy) -> None:
+        self.layout = layout
+        self.policy = policy
+        self.kept_float: Tensors = set()  # On purpose, by a rule.
+        self._included: Tensors = set()
+        self._bits_rule: dict[ModelTensor, Rule] = {}
+        self._group_size: dict[ModelTensor, int] = {}
+
+        halves = {whole: layout.split(whole) for whole in layout.tensors}
+        every_form = set(layout.tensors).union(*halves.values())
+        self._matrices = {tensor for tensor in every_form if tensor.is_matrix}
+        self._index = TensorIndex(every_form)
+        for rule in policy.rules:
+            self._apply(rule)
+
+        self.tensors: list[ModelTensor] = []
+        for whole, its_halves in halves.items():
+            # A float tensor that stays float is copied whole, for the runtime to split.
+            is_split = whole.is_encoded or any(map(self._is_quantized, its_halves))
+            self.tensors += its_halves if is_split else [whole]
+        self._in_build = set(self.tensors)
+        self._bare_routers = set(filter(self._is_bare_router, self.tensors))
+        for number, rule in enumerate(policy.rules, 1):
+            if fault := self._find_fault(rule):
+                label = f"policy {policy.name}, rule {number} ({rule})"
+                raise OrcaError(f"{label[:_MAX_LABEL_LENGTH]}: {fault}")
+
+    def entries(self, base: int, rounding: Rounding) -> tuple[Entry, ...]:
+        entries = tuple(self._entry(tensor, base, rounding) for tensor in self.tensors)
+        for fused, siblings in fused_groups(self.layout, entries).items():
+            if len({entry.quant for entry in siblings}) > 1:
+                widths = some(f"{entry.tensor.path} is {entry.quant or 'float'}" for entry in siblings)
+                raise OrcaError(f"the runtime fuses these into {fused}, so they need one width, but {widths}")
+        return entries
+
+    def _apply(self, rule: Rule) -> None:
+        matched = self._index.matching(rule)
+        if rule.keep_float:
+            self.kept_float |= matched
+        if rule.sets_bits or rule.include_float:
+            self.kept_float -= matched
+        if rule.include_float:
+            self._included |= matched
+        if rule.sets_bits:
+            self._bits_rule |= dict.fromkeys(matched, rule)
+        if rule.group_size:
+            self._group_size |= dict.fromkeys(matched, rule.group_size)
+
+    def _is_eligible(self, tensor: ModelTensor) -> bool:
+        marked = tensor.is_encoded if self.layout.is_encoded else tensor.role in LINEAR_ROLES
+        return tensor.is_matrix and (marked or tensor in self._included)
+
+    def _is_quantized(self, tensor: ModelTensor) -> bool:
+        return self._is_eligible(tensor) and tensor not in self.kept_float
+
+    def _is_bare_router(self, tensor: ModelTensor) -> bool:
+        return tensor.role == "router" and not self.layout.family.linear_router
+
+    def _find_fault(self, rule: Rule) -> str | None:
+        matched = self._index.matching(rule) & self._in_build
+        if not rule.keep_float:  # That alone means something for other tensors too.
+            matched &= self._matrices
+        for pattern in rule.pattern:
+            if matched.isdisjoint(self._index.named(pattern)):
+                return f"the pattern {pattern!r} matches no weight matrix of this model"
+        for layers in rule.layers:
+            if matched.isdisjoint(self._index.in_layers(layers)):
+                return f"it matches no weight matrix in layers {layers}"
+        if rule.keep_float or not matched:
+            return None
+        routers = matched & self._bare_routers
+        if routers and ("router" in rule.role or routers == matched):
+            return f"the router {_first_path(routers)} is a bare array in the runtime, which can't load it quantized"
+        names_float_roles = rule.role and set(rule.role).isdisjoint({*LINEAR_ROLES, "other"})
+        is_specific = rule.pattern or rule.layers or names_float_roles
+        if is_specific and not any(map(self._is_eligible, matched)):
+            return f"it matches only tensors that stay float, such as {_first_path(matched)}; add include_float: true"
+        return None
+
+    def _entry(self, tensor: ModelTensor, base: int, rounding: Rounding) -> Entry:
+        if reason := self._reason_to_stay_float(tensor):
+            return Entry.copied(self.layout, tensor, reason)
+        rule = self._bits_rule.get(tensor)
+        bits = rule.bits_at(base) if rule else base
+        wanted = Quant(bits, self._group_size.get(tensor, self.policy.default(base).group_size))
+        columns = tensor.shape[-1]
+        quant = wanted.fitted_to(columns)
+        if quant is None or not tensor.size:
+            return Entry.copied(self.layout, tensor, f"no group size divides its input width of {columns}")
+        action = Quantize(quant, rounding.at(base, bits), self.layout.dtype)
+        if quant != wanted:
+            return Entry(tensor, action, f"groups of {wanted.group_size} don't divide its input width of {columns}")
+        return Entry(tensor, action)
+
+    def _reason_to_stay_float(self, tensor: ModelTensor) -> str | None:
+        if not tensor.is_matrix:
+            return "not a weight matrix"
+        if not self._is_eligible(tensor):
+            return "not FP8 in the source" if self.layout.is_encoded else "not attention or an MLP"
+        if tensor in self._bare_routers:
+            return "the runtime keeps the router as a bare array"
+        if tensor in self.kept_float:
+            return "kept float by the policy"
+        return None
+
+
+def _first_path(tensors: Tensors) -> str:
+    return min(tensor.path for tensor in tensors)

@@ -1,0 +1,1 @@
+"""Choosing the codes, scales and biases that stand for a matrix."""

@@ -1,0 +1,1 @@
+"""The compiled code that decodes, fits and packs matrices."""

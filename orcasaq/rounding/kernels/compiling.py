@@ -1,0 +1,30 @@
+"""How the kernels are compiled and cached."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from numba import njit
+
+# Kernels allocate nothing, so they can do without reference counts, which are atomic and slow.
+inlined = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """A loop that Python calls, compiled once and kept on disk.
+
+    numba watches only the file that defines a function, and not those of what it inlines. It names the cache after
+    the function, so a digest of every kernel file goes into that name.
+    """
+    function.__qualname__ += f"_{_digest_of_sources()}"
+    return njit(function, nogil=True, cache=True, error_model="numpy", _nrt=False)
+
+
+@cache
+def _digest_of_sources() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]

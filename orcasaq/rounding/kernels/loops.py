@@ -1,0 +1,124 @@
+"""The compiled loops over a matrix, one band of 16 rows at a time. Arrays are flat and come from the caller."""
+
+import numpy as np
+
+from .compiling import inlined, kernel
+from .fit import fit_nearest, fit_search
+from .lanes import LANES, Lanes, fma, load, splat, store
+from .tiles import TILE_COLUMNS, CodeBuffer, decode_tile, pack_group, read_rows, shorten, unpack_code, write_rows
+
+FIT_NEAREST = 0
+FIT_SEARCH = 1
+_BF16_DROPPED_BITS = 16
+
+
+@inlined
+def _fit(
+    method: int, group: np.ndarray, size: int, top: float, importance: np.ndarray, dropped_bits: int
+) -> tuple[Lanes, Lanes]:
+    if method == FIT_SEARCH:
+        return fit_search(group, size, top, importance, dropped_bits)
+    return fit_nearest(group, size, top)
+
+
+@kernel
+def quantize_matrix(
+    raw: np.ndarray,
+    buffer: CodeBuffer,
+    scales: np.ndarray,
+    scale_offsets: np.ndarray,
+    words: np.ndarray,
+    tile: np.ndarray,
+    settings: np.ndarray,  # [outputs, 3]: bits, group size, and which fit
+    importance: np.ndarray,  # [columns]
+    band_codes: np.ndarray,  # [outputs, ...]: the band being worked on, one vector a word
+    band_grids: np.ndarray,  # [outputs, 2, ...]: its scales and biases, one vector a group
+    codes: np.ndarray,  # [outputs, ...]: the results, row by row
+    grids: np.ndarray,  # [outputs, 2, ...]
+    largest: np.ndarray,  # [LANES]: the largest magnitude of a source code
+) -> None:
+    """Decode each tile once, then fit and pack it for every output."""
+    for row in range(0, buffer.rows, LANES):
+        for first in range(0, buffer.columns, TILE_COLUMNS):
+            seen = decode_tile(raw, buffer, scales, scale_offsets, row, first, words, tile)
+            store(largest, 0, max(seen, load(largest, 0)))
+            stop = min(first + TILE_COLUMNS, buffer.columns)
+            for output in range(len(settings)):
+                bits = settings[output, 0]
+                size = settings[output, 1]
+                method = settings[output, 2]
+                top = np.float32((1 << bits) - 1)
+                for column in range(first, stop, size):
+                    group = tile[(column - first) * LANES :]
+                    scale, bias = _fit(method, group, size, top, importance[column:], buffer.dropped_bits)
+                    word = column * bits // 32
+                    pack_group(group, size, scale, bias, bits, band_codes[output], word * LANES)
+                    if buffer.dropped_bits == _BF16_DROPPED_BITS:
+                        scale = shorten(scale, _BF16_DROPPED_BITS)
+                        bias = shorten(bias, _BF16_DROPPED_BITS)
+                    store(band_grids[output, 0], column // size * LANES, scale)
+                    store(band_grids[output, 1], column // size * LANES, bias)
+        for output in range(len(settings)):
+            row_words = buffer.columns * settings[output, 0] // 32
+            row_groups = buffer.columns // settings[output, 1]
+            write_rows(band_codes[output], row_words, codes[output], row * row_words, row_words)
+            for field in range(2):
+                write_rows(band_grids[output, field], row_groups, grids[output, field], row * row_groups, row_groups)
+
+
+@kernel
+def decode_matrix(
+    raw: np.ndarray,
+    buffer: CodeBuffer,
+    scales: np.ndarray,
+    scale_offsets: np.ndarray,
+    words: np.ndarray,
+    tile: np.ndarray,
+    values: np.ndarray,
+    largest: np.ndarray,
+) -> None:
+    for row in range(0, buffer.rows, LANES):
+        for first in range(0, buffer.columns, TILE_COLUMNS):
+            seen = decode_tile(raw, buffer, scales, scale_offsets, row, first, words, tile)
+            store(largest, 0, max(seen, load(largest, 0)))
+            count = min(TILE_COLUMNS, buffer.columns - first)
+            write_rows(tile, count, values, row * buffer.columns + first, buffer.columns)
+
+
+@kernel
+def pack_matrix(
+    codes: np.ndarray, columns: int, bits: int, unpacked_band: np.ndarray, packed_band: np.ndarray, packed: np.ndarray
+) -> None:
+    row_words = columns * bits // 32
+    for row in range(0, len(codes) // columns, LANES):
+        read_rows(codes, row * columns, columns, columns, unpacked_band)
+        pack_group(unpacked_band, columns, splat(1.0), splat(0.0), bits, packed_band, 0)
+        write_rows(packed_band, row_words, packed, row * row_words, row_words)
+
+
+@kernel
+def dequantize_matrix(
+    packed: np.ndarray,
+    scales: np.ndarray,
+    biases: np.ndarray,
+    columns: int,
+    bits: int,
+    size: int,
+    band: np.ndarray,
+    tile: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    row_words = columns * bits // 32
+    row_groups = columns // size
+    for row in range(0, len(values) // columns, LANES):
+        read_rows(packed, row * row_words, row_words, row_words, band)
+        for first in range(0, columns, size):
+            group = row * row_groups + first // size
+            read_rows(scales, group, row_groups, 1, tile)
+            scale = load(tile, 0)
+            read_rows(biases, group, row_groups, 1, tile)
+            bias = load(tile, 0)
+            for column in range(size):
+                code = unpack_code(band, first + column, bits)
+                store(tile, column * LANES, fma(code, scale, bias))
+            write_rows(tile, size, values, row * columns + first, columns)

@@ -1,0 +1,169 @@
+"""Decode, quantize and dequantize matrices. Every function releases the GIL while it works."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from ...formats.dtypes import NotFinite, ceil_div
+from ...formats.encoded import Encoded
+from ...formats.quant import GROUP_SIZES, Packed, Quant
+from ..methods import Quantize, Rounding
+from . import loops
+from .lanes import LANES
+from .tiles import TILE_SIZE, VECTOR_BYTES, CodeBuffer
+
+_FITS = {Rounding.NEAREST: loops.FIT_NEAREST, Rounding.SEARCH: loops.FIT_SEARCH}
+
+
+class _FloatFormat(NamedTuple):
+    mantissa_bits: int
+    largest_finite: int  # Its bits, moved to the top of a 32-bit word.
+
+
+_FLOAT_FORMATS = {
+    "F8_E4M3": _FloatFormat(3, 0x7E000000),
+    "F8_E5M2": _FloatFormat(2, 0x7B000000),
+    "F16": _FloatFormat(10, 0x7BFF0000),
+    "BF16": _FloatFormat(7, 0x7F7F0000),
+    "F32": _FloatFormat(23, 0x7F7FFFFF),
+}
+
+
+def quantize(matrix: Encoded, actions: Sequence[Quantize], importance: np.ndarray | None = None) -> list[Packed]:
+    """One result for each action, which all have one dtype. Without `importance`, every column counts the same."""
+    rows, columns = matrix.codes.shape
+    dtype = actions[0].dtype
+    if importance is None:
+        importance = np.ones(columns, np.float32)
+    settings = np.array([(each.quant.bits, each.quant.group_size, _FITS[each.rounding]) for each in actions])
+    most_words = max(action.quant.words(columns) for action in actions)
+    most_groups = columns // min(GROUP_SIZES)
+    padded_rows = _whole_bands(rows)
+    codes = np.empty((len(actions), padded_rows * most_words), np.uint32)
+    grids = np.empty((len(actions), 2, padded_rows * most_groups), np.float32)
+    largest = np.zeros(LANES, np.uint32)
+    loops.quantize_matrix(
+        *_source_arguments(matrix, dtype),
+        settings,
+        np.ascontiguousarray(importance, np.float32),
+        _aligned((len(actions), LANES * most_words), np.uint32),
+        _aligned((len(actions), 2, LANES * most_groups), np.float32),
+        codes,
+        grids,
+        largest,
+    )
+    _check_codes(largest, matrix.dtype)
+    results = []
+    for action, its_codes, its_grids in zip(actions, codes, grids):
+        weight = its_codes[: rows * action.quant.words(columns)].reshape(rows, -1)
+        fitted = its_grids[:, : rows * action.quant.groups(columns)]
+        if dtype == "F16":  # The loop rounds only to BF16, as F16 has subnormals to mind.
+            with np.errstate(over="ignore"):
+                fitted = fitted.astype(np.float16).astype(np.float32)
+        if not np.isfinite(fitted).all():
+            raise NotFinite("values too large for 16-bit floats")
+        scales, biases = fitted.reshape(2, rows, -1)
+        results.append(Packed(weight, scales, biases))
+    return results
+
+
+def decode(matrix: Encoded, dtype: str) -> np.ndarray:
+    """The float32 values that `quantize` works from: scaled, then rounded to the precision of `dtype`."""
+    rows, columns = matrix.codes.shape
+    values = _aligned((_whole_bands(rows), columns), np.float32)
+    largest = np.zeros(LANES, np.uint32)
+    loops.decode_matrix(*_source_arguments(matrix, dtype), values.ravel(), largest)
+    _check_codes(largest, matrix.dtype)
+    return values[:rows]
+
+
+def pack(codes: np.ndarray, quant: Quant) -> np.ndarray:
+    """Whole numbers, one for each weight, as the `weight` of a `Packed`."""
+    rows, columns = codes.shape
+    packed = np.empty((_whole_bands(rows), quant.words(columns)), np.uint32)
+    unpacked_band = _aligned((columns * LANES,), np.float32)
+    packed_band = _aligned((columns * LANES,), np.uint32)
+    loops.pack_matrix(_flat_bands(codes, np.float32), columns, quant.bits, unpacked_band, packed_band, packed.ravel())
+    return packed[:rows]
+
+
+def dequantize(packed: Packed, quant: Quant) -> np.ndarray:
+    rows, groups = packed.scales.shape
+    columns = groups * quant.group_size
+    values = _aligned((_whole_bands(rows), columns), np.float32)
+    loops.dequantize_matrix(
+        _flat_bands(packed.weight, np.uint32),
+        _flat_bands(packed.scales, np.float32),
+        _flat_bands(packed.biases, np.float32),
+        columns,
+        quant.bits,
+        quant.group_size,
+        _aligned((columns * LANES,), np.uint32),
+        _aligned((TILE_SIZE,), np.float32),
+        values.ravel(),
+    )
+    return values[:rows]
+
+
+def _source_arguments(matrix: Encoded, dtype: str) -> tuple[object, ...]:
+    """The first arguments of both loops that decode: the codes, their scales, and room for one tile."""
+    codes = matrix.codes
+    size = codes.itemsize
+    transposed = not codes.flags.c_contiguous and codes.strides[0] == size
+    # The loops read whole vectors, so ragged edges are padded with zeros.
+    if transposed:
+        stored = _pad(codes.T.view(f"u{size}"), 1, LANES)
+    else:
+        stored = _pad(codes.view(f"u{size}"), LANES, VECTOR_BYTES // size)
+    stored = np.ascontiguousarray(stored).view(np.uint8)
+    buffer = CodeBuffer(
+        rows=codes.shape[0],
+        columns=codes.shape[1],
+        stride=stored.shape[1],
+        transposed=transposed,
+        element_bits=8 * size,
+        mantissa_bits=_FLOAT_FORMATS[matrix.dtype].mantissa_bits,
+        dropped_bits=_FLOAT_FORMATS["F32"].mantissa_bits - _FLOAT_FORMATS[dtype].mantissa_bits,
+    )
+    scales = _pad(matrix.scales, 1, LANES)
+    scale_offsets = matrix.blocks * scales.shape[1]
+    words, tile = _aligned((2, TILE_SIZE), np.uint32)
+    return _read_only(stored.ravel()), buffer, scales.ravel(), scale_offsets, words, tile.view(np.float32)
+
+
+def _check_codes(largest: np.ndarray, dtype: str) -> None:
+    if largest.max() > _FLOAT_FORMATS[dtype].largest_finite:
+        raise NotFinite("NaN or infinite values")
+
+
+def _whole_bands(rows: int) -> int:
+    return ceil_div(rows, LANES) * LANES
+
+
+def _pad(matrix: np.ndarray, row_multiple: int, column_multiple: int) -> np.ndarray:
+    missing_rows = -matrix.shape[0] % row_multiple
+    missing_columns = -matrix.shape[1] % column_multiple
+    if missing_rows or missing_columns:
+        return np.pad(matrix, [(0, missing_rows), (0, missing_columns)])
+    return matrix
+
+
+def _flat_bands(matrix: np.ndarray, dtype: type) -> np.ndarray:
+    padded = _pad(np.asarray(matrix, dtype), LANES, 1)
+    return _read_only(padded.ravel())
+
+
+def _read_only(view: np.ndarray) -> np.ndarray:
+    """numba would compile once for writable input, and once more for bytes read from a file."""
+    view.flags.writeable = False
+    return view
+
+
+def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Of 32-bit elements. A vector that straddles two cache lines takes twice as long to store."""
+    count = prod(shape)
+    buffer: np.ndarray = np.empty(count + LANES, dtype)
+    skipped = (-buffer.ctypes.data % VECTOR_BYTES) // 4
+    return buffer[skipped : skipped + count].reshape(shape)

@@ -1,0 +1,55 @@
+"""What can happen to a tensor on its way into a build."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from ..errors import OrcaError
+from ..formats.quant import Quant
+
+
+class Rounding(StrEnum):
+    """How a matrix's scales, biases and codes are chosen. docs/quality.md describes each."""
+
+    SEARCH = "search"
+    NEAREST = "nearest"
+    CALIBRATED = "calibrated"
+
+    @classmethod
+    def parse(cls, name: str) -> "Rounding":
+        try:
+            return cls(name)
+        except ValueError:
+            raise OrcaError(f"rounding must be one of {', '.join(cls)}, not {name}") from None
+
+    def at(self, *bits: int) -> "Rounding":
+        """What a matrix gets at these widths: its own, and its build's base width if it has one.
+
+        At 2 bits, every search tried lowered weight error and raised KL on some real model. In a 2-bit build, so did
+        searching only the wider matrices.
+        """
+        if self is Rounding.SEARCH and min(bits) == 2:
+            return Rounding.NEAREST
+        return self
+
+    @property
+    def without_data(self) -> "Rounding":
+        """What a matrix gets if calibration doesn't reach it."""
+        return Rounding.SEARCH if self is Rounding.CALIBRATED else self
+
+
+class Copy(NamedTuple):
+    """The tensor stays float, or whatever else it is. Its bytes are kept if it has this type already."""
+
+    dtype: str
+    add_one: bool = False
+
+
+class Quantize(NamedTuple):
+    """The tensor is rounded to `dtype`, the build's 16-bit type, and then packed with scales of that type."""
+
+    quant: Quant
+    rounding: Rounding
+    dtype: str
+
+
+Action = Copy | Quantize

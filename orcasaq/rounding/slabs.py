@@ -1,0 +1,66 @@
+"""A slab's way into a build. The converter, `verify` and the audit all call this, so what is audited is what ships."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import OrcaError
+from ..formats.dtypes import FLOATS, NotFinite, are_finite, round_to, widen
+from ..formats.quant import Packed
+from ..formats.safetensors import Read, Stored
+from ..source.slabs import Slab
+from .kernels import matrices
+from .methods import Copy, Quantize
+
+# Attention masks and the bounds of clipped layers are infinite on purpose.
+_MAY_BE_INFINITE = ("mask", "masked_bias", "_min", "_max")
+
+
+def quantize_slab(slab: Slab, read: Read, actions: Sequence[Quantize], importance: np.ndarray | None) -> list[Packed]:
+    """One result for each action, from one decoding."""
+    try:
+        return matrices.quantize(slab.encoded(read), actions, importance)
+    except NotFinite as error:
+        raise OrcaError(f"{slab.weight.stored} holds {error}") from None
+
+
+def round_trip(slab: Slab, read: Read, action: Quantize, importance: np.ndarray | None) -> np.ndarray:
+    """The float32 values that a build would hold for the slab."""
+    (packed,) = quantize_slab(slab, read, [action], importance)
+    return matrices.dequantize(packed, action.quant)
+
+
+def decode_slab(slab: Slab, read: Read, dtype: str) -> np.ndarray:
+    """The slab's values in float32. Scaled ones are rounded to `dtype`, the model's 16-bit type, as loaders do."""
+    stored = slab.weight.stored
+    if slab.weight.scales is None:
+        raw = slab.raw(read)
+        _refuse_non_finite(stored, raw, stored.dtype, "NaN or infinite values")
+        return widen(raw, stored.dtype)
+    try:
+        return matrices.decode(slab.encoded(read), dtype)
+    except NotFinite as error:
+        raise OrcaError(f"{stored} holds {error}") from None
+
+
+def copy_slab(slab: Slab, read: Read, action: Copy) -> np.ndarray:
+    """What a build stores for a slab that isn't quantized."""
+    stored = slab.weight.stored
+    if action == Copy(stored.dtype):
+        raw = slab.raw(read)
+        _refuse_non_finite(stored, raw, stored.dtype, "NaN or infinite values")
+        return raw
+    values = decode_slab(slab, read, action.dtype)
+    if action.add_one:
+        values += 1
+    rounded = round_to(values, action.dtype)
+    _refuse_non_finite(stored, rounded, action.dtype, f"values too large for {action.dtype}")
+    return rounded
+
+
+def _refuse_non_finite(origin: Stored, values: np.ndarray, dtype: str, fault: str) -> None:
+    if dtype not in FLOATS or are_finite(values, dtype):
+        return
+    if origin.name.endswith(_MAY_BE_INFINITE) and not np.isnan(widen(values, dtype)).any():
+        return
+    raise OrcaError(f"{origin} holds {fault}")

@@ -1,0 +1,1 @@
+"""How releases store their weights."""

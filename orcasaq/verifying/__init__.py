@@ -1,0 +1,1 @@
+"""Checking that builds and sources are sound, and that they belong together."""

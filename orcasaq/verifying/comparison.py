@@ -1,0 +1,131 @@
+"""Comparing a build's tensors with its source's."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ..artifact.reader import BuildReader, module_key
+from ..errors import OrcaError, some
+from ..formats.dtypes import widen
+from ..formats.encoded import Encoded
+from ..planning.entries import Entry
+from ..planning.layout import Layout
+from ..planning.roles import LINEAR_ROLES
+from ..planning.tensors import ModelTensor
+from ..results import Verification
+from ..rounding.importance import importance
+from ..rounding.kernels.matrices import dequantize, quantize
+from ..rounding.methods import Copy, Quantize, Rounding
+from ..rounding.slabs import copy_slab, decode_slab, round_trip
+from ..source.slabs import Slab
+from ..threads import default_threads, map_in_order
+
+# Weighted and calibrated rounding trade weight error for output error, up to about twice nearest's.
+ERROR_ALLOWANCE = 3.5
+# A matrix of zeros scores 1, and an unrelated one 1.4.
+MOST_RELATIVE_ERROR = 0.9
+_SCALE_PRECISION = 2**-8
+# Of the weights of a slab that is rounded again. The last bit of a column's importance can vary between machines.
+_MOST_CHANGED = 0.002
+
+
+def compare_with_source(reader: BuildReader, layout: Layout) -> Verification:
+    result = Verification(reader.folder or Path())
+    held = []
+    absent = []
+    for tensor in layout.tensors:
+        forms = reader.counterparts(layout, tensor)
+        if _is_stored_as_the_runtime_holds_it(reader, layout, tensor):
+            forms = []
+        held += [form for form in forms if form.size]
+        if not forms:
+            absent.append(tensor)
+    lost = [tensor.name for tensor in absent if reader.manifest or _is_essential(reader, layout, tensor)]
+    if lost:
+        result.problems.append(f"the build lacks {some(lost)}")
+    elif absent:
+        result.notes.append(f"Not compared, as other tools drop or reshape them: {some(each.name for each in absent)}.")
+    faults = map_in_order(partial(_find_fault, reader, layout), held, default_threads())
+    result.problems += filter(None, faults)
+    return result
+
+
+def _is_stored_as_the_runtime_holds_it(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
+    """Other tools write a model that they have loaded: its norms shifted, and its convolutions turned."""
+    is_changed_on_load = layout.family.zero_centered_norms and ("norm" in tensor.name or "conv" in tensor.name)
+    return not reader.manifest and is_changed_on_load
+
+
+def _is_essential(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
+    is_fused = module_key(layout.family.fused_path(tensor.path)) in reader.modules
+    return tensor.is_matrix and tensor.role in LINEAR_ROLES and not is_fused and not layout.is_mtp(tensor.name)
+
+
+def _entry_in(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> Entry:
+    """What the build did to the tensor. If it doesn't say how it rounded, it may have used data."""
+    dtype = reader.dtype(tensor)
+    quant = reader.quant(tensor)
+    if quant is None:
+        return Entry(tensor, Copy(dtype, tensor.add_one))
+    manifest = reader.manifest
+    rounding = manifest.rounding.at(manifest.bits, quant.bits) if manifest else Rounding.CALIBRATED
+    return Entry(tensor, Quantize(quant, rounding, dtype if dtype == "F16" else "BF16"))
+
+
+def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str | None:
+    try:
+        action = _entry_in(reader, layout, tensor).action
+        if isinstance(action, Copy):
+            unchanged = "BF16" if tensor.is_encoded else tensor.source_dtype
+            if action.dtype not in (unchanged, layout.float_types.of(tensor)):
+                return f"{tensor.name} is {action.dtype} in the build, but {unchanged} in the source"
+            check = partial(_copy_fault, layout, action)
+        elif reader.manifest and not reader.manifest.source.checksum and action.rounding is not Rounding.CALIBRATED:
+            # Without a checksum, only rounding it again can tell this source from a fine-tune of it.
+            check = partial(_reproduction_fault, layout, action, importance(layout, tensor))
+        else:
+            check = partial(_rounding_fault, layout, action)
+        for slab, values in reader.pieces(tensor):
+            if fault := check(slab, values):
+                return f"{tensor.name} differs from {slab.weight.stored.name} at row {slab.rows.start}: {fault}"
+    except OrcaError as error:
+        return str(error)
+    return None
+
+
+def _copy_fault(layout: Layout, action: Copy, slab: Slab, values: np.ndarray) -> str | None:
+    expected = widen(copy_slab(slab, layout.source.store.read, action), action.dtype)
+    return None if values.tobytes() == expected.tobytes() else "its bytes changed"
+
+
+def _reproduction_fault(
+    layout: Layout, action: Quantize, column_importance: np.ndarray, slab: Slab, values: np.ndarray
+) -> str | None:
+    expected = round_trip(slab, layout.source.store.read, action, column_importance)
+    changed = np.count_nonzero(values != expected) / values.size
+    return None if changed <= _MOST_CHANGED else f"{changed:.1%} of its weights aren't what {action.rounding} gives"
+
+
+def _rounding_fault(layout: Layout, action: Quantize, slab: Slab, values: np.ndarray) -> str | None:
+    exact = decode_slab(slab, layout.source.store.read, action.dtype)
+    (packed,) = quantize(Encoded.unscaled(exact), [action._replace(rounding=Rounding.NEAREST)])
+    size = _length(exact)
+    error = _distance(values, exact)
+    nearest_error = _distance(dequantize(packed, action.quant), exact)
+    allowed = ERROR_ALLOWANCE * nearest_error + _SCALE_PRECISION * size
+    allowed = min(allowed, MOST_RELATIVE_ERROR * size)
+    allowed = max(allowed, 1.1 * nearest_error)
+    if error <= allowed:  # Written so that NaN fails.
+        return None
+    size = max(size, 1e-30)
+    return f"its error is {error / size:.1%}, and {action.quant} allows {allowed / size:.1%}"
+
+
+def _distance(values: np.ndarray, exact: np.ndarray) -> float:
+    """It overwrites `values`."""
+    return _length(np.subtract(values, exact, out=values))
+
+
+def _length(matrix: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->", matrix, matrix)) ** 0.5

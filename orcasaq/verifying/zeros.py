@@ -1,0 +1,146 @@
+"""Telling the zeros of an unfinished download from those that a sound model has.
+
+A download that preallocates its files leaves holes, and a hole knows nothing of the model: it starts and ends in the
+middle of a row, and swallows whatever lies between. Sound zeros follow the model's structure. They are whole rows of
+padding, pruned neurons, biases, a dead expert, or a block that was added with a silent output.
+"""
+
+from collections import defaultdict
+from enum import Enum, auto
+from math import prod
+
+import numpy as np
+
+from ..errors import OrcaError
+from ..formats.safetensors import Stored
+from ..planning.families.family import matches
+from ..planning.layout import Layout
+from ..planning.tensors import ModelTensor
+
+_SHORTEST_TEAR = 16  # Elements. Chance doesn't put this many zeros together in a dense row.
+_DENSE = 7 / 8
+_MOST_PADDING_ROWS = 4096
+_MOST_DEAD_AT_THE_END = 6  # Matrices: two experts' worth.
+_ATTENTION_INPUTS = (
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "qkv_proj",
+    "q_a_proj",
+    "q_b_proj",
+    "kv_a_proj_with_mqa",
+    "kv_b_proj",
+)
+
+
+class Dense(Enum):
+    """The kinds of source tensor in which zeros are looked for."""
+
+    MATRIX = auto()
+    NORM = auto()
+
+
+def dense_tensors(layout: Layout) -> dict[str, Dense]:
+    """By name in the release."""
+    kinds = {}
+    for tensor in layout.tensors:
+        if tensor.is_matrix:
+            kind = Dense.MATRIX
+        elif _is_norm(tensor):
+            kind = Dense.NORM
+        else:
+            continue
+        for name in tensor.sources:
+            if not matches(layout.family.allow_zeros, name):
+                kinds[name] = kind
+    return kinds
+
+
+def count_zero_rows(stored: Stored, kind: Dense, data: bytes | memoryview) -> int:
+    """In some whole rows of a tensor. Raises if a run of zeros starts or ends within a row."""
+    rows = np.frombuffer(data, f"u{stored.row_bytes // stored.shape[-1]}").reshape(-1, stored.shape[-1])
+    if rows[-1, -1] and np.count_nonzero(rows[:, 0]) == len(rows):
+        return 0
+    # Only a row that has a zero at one end can be empty or torn.
+    suspects = np.flatnonzero((rows[:, 0] == 0) | (rows[:, -1] == 0))
+    is_empty = np.zeros(len(rows), bool)
+    is_empty[suspects] = ~rows[suspects].any(axis=1)
+    if kind is Dense.NORM:
+        is_torn = not is_empty[0] and max(_trailing_zeros(rows[0]), _trailing_zeros(rows[0, ::-1])) >= _SHORTEST_TEAR
+    else:
+        is_torn = _has_torn_end(rows, is_empty) or _has_torn_end(rows[::-1, ::-1], is_empty[::-1])
+    if is_torn:
+        raise _damage(stored, "has a run of zeros that starts or ends in the middle of a row")
+    return int(is_empty.sum())
+
+
+def refuse_unlikely_zeros(layout: Layout, zero_rows: dict[str, int]) -> None:
+    """Judge the counts for a whole source, by name. They show the holes that happen to begin with a row."""
+    if not zero_rows:
+        return
+    for tensor in layout.tensors:
+        sources = [layout.source.tensors[name] for name in tensor.sources]
+        zeros = sum(zero_rows.get(stored.name, 0) for stored in sources)
+        rows = sum(map(_row_count, sources))
+        if zeros > _most_zero_rows(layout, tensor, rows):
+            worst = max(sources, key=lambda stored: zero_rows.get(stored.name, 0))
+            raise _damage(worst, f"is zero in {zeros / rows:.0%} of the rows of {tensor.path}")
+    _refuse_zero_tails(layout, zero_rows)
+
+
+def _has_torn_end(rows: np.ndarray, is_empty: np.ndarray) -> bool:
+    """Whether a row turns to zeros on its way into an empty one, or off the end, where the row above it doesn't."""
+    next_is_empty = np.append(is_empty[1:], True)
+    for row in np.flatnonzero(next_is_empty & ~is_empty & (rows[:, -1] == 0)):
+        length = _trailing_zeros(rows[row])
+        if length < _SHORTEST_TEAR:
+            continue
+        if row == 0 and len(rows) > 1:
+            return True
+        if row and np.count_nonzero(rows[row - 1, -length:]) >= _DENSE * length:
+            return True
+    return False
+
+
+def _trailing_zeros(row: np.ndarray) -> int:
+    return len(row) - 1 - int(np.flatnonzero(row)[-1])
+
+
+def _most_zero_rows(layout: Layout, tensor: ModelTensor, rows: int) -> float:
+    if tensor.role == "routed":
+        return rows / 2
+    if tensor.role in ("embedding", "head") and rows == layout.source.setting("vocab_size"):
+        return max(rows / 8, min(_MOST_PADDING_ROWS, rows / 2))
+    # Where a family is unknown, norms may be stored as gain - 1.
+    holds_gains = _is_norm(tensor) and layout.family.model_types and not layout.family.zero_centered_norms
+    feeds_attention = tensor.role == "attention" and tensor.leaf in _ATTENTION_INPUTS
+    feeds_mlp = tensor.role == "dense" and tensor.projection != "down"
+    return rows - 1 if holds_gains or feeds_attention or feeds_mlp else rows
+
+
+def _refuse_zero_tails(layout: Layout, zero_rows: dict[str, int]) -> None:
+    matrices_by_file = defaultdict(list)
+    for name, kind in dense_tensors(layout).items():
+        if kind is Dense.MATRIX:
+            stored = layout.source.tensors[name]
+            matrices_by_file[stored.file].append(stored)
+    for matrices in matrices_by_file.values():
+        matrices.sort(key=lambda stored: stored.start)
+        last = matrices[-_MOST_DEAD_AT_THE_END - 1 :]
+        if len(last) > _MOST_DEAD_AT_THE_END and all(zero_rows.get(each.name) == _row_count(each) for each in last):
+            raise _damage(last[0], "is all zeros, and so is every matrix after it")
+
+
+def _is_norm(tensor: ModelTensor) -> bool:
+    return len(tensor.shape) == 1 and tensor.name.endswith("norm.weight") and tensor.role != "vision"
+
+
+def _row_count(stored: Stored) -> int:
+    return prod(stored.shape[:-1])
+
+
+def _damage(stored: Stored, finding: str) -> OrcaError:
+    return OrcaError(
+        f"{stored} {finding}, as after an unfinished download. Download {stored.file} again. "
+        "If the model is meant to be so, name the tensor under allow_zeros in a family file (--family)"
+    )
