@@ -35,6 +35,14 @@ def release(releases, tmp_path):
 
 
 @pytest.fixture
+def small_chunks(monkeypatch):
+    """So that a tiny model has many chunks and several shards, and each chunk is journalled at once."""
+    monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 20_000)
+    monkeypatch.setattr("orcasaq.planning.plan.SHARD_BYTES", 150_000)
+    monkeypatch.setattr("orcasaq.converting.job.COMMIT_SECONDS", 0)
+
+
+@pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from functools import partial
@@ -70,6 +71,20 @@ def write_policy(folder, *rules, **settings):
     path = folder / "policy.yaml"
     path.write_text(json.dumps({"rules": rules, **settings}))
     return path
+
+
+def count_writes(monkeypatch, fail_after=None, error=None):
+    """Returns a list that grows with each write to a shard."""
+    calls, pwrite = [], os.pwrite
+
+    def write(*arguments):
+        calls.append(1)
+        if fail_after is not None and len(calls) > fail_after:
+            raise error
+        return pwrite(*arguments)
+
+    monkeypatch.setattr(os, "pwrite", write)
+    return calls
 
 
 def peak_megabytes(code):

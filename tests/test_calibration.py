@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -5,7 +6,8 @@ from helpers import contents, convert, mlx_logits, mlx_tensors
 
 import orcasaq
 from firefly_bridge import evaluate
-from firefly_bridge.calibrate import calibrator, feedback
+from firefly_bridge.calibrate import calibrator, feedback, hessians
+from firefly_bridge.running.runner import Seen
 
 
 @pytest.fixture(autouse=True)
@@ -73,3 +75,39 @@ def test_several_widths_resume_to_the_same_bytes(release, tmp_path, out, monkeyp
     assert set(layers[before:]) == {1}
     assert contents(out) == contents(tmp_path / "alone")
     orcasaq.verify(out, release)
+
+
+def test_the_hessian_equals_a_sum_over_tokens():
+    torch.manual_seed(0)
+    rows = torch.randn(90, 8) * torch.logspace(0, 2, 90)[:, None]
+    shares = torch.rand(90) * (torch.arange(90) % 9 > 0)  # Every ninth token is padding.
+    prior = torch.linspace(0.5, 1.5, 8)
+    moment = np.zeros((8, 8))
+    for row, share in zip(rows.double().numpy(), shares.tolist()):
+        moment += share * np.outer(row, row) / np.linalg.norm(row)
+    tokens = (shares.square().sum() ** 2 / shares.pow(4).sum()).item()
+    trust = tokens / (tokens + 1.5 * 8)
+    expected = trust * moment * 8 / np.trace(moment) + (1 - trust) * np.diag(prior.numpy())
+    found = hessians.hessian([Seen(rows[:50], shares[:50]), Seen(rows[50:], shares[50:])], prior)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert torch.equal(hessians.hessian([], prior), prior.diag())
+
+
+def test_a_resumed_calibration_redoes_a_layer_that_was_damaged_or_rests_on_other_weights(
+    release, tmp_path, monkeypatch
+):
+    def stop_at_the_end(out):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("orcasaq.converting.job.Job.finish", lambda *_: 1 / 0)
+            convert(release, out, rounding="calibrated")
+
+    monkeypatch.setattr(calibrator, "MAX_TOKENS", 600)
+    stop_at_the_end(tmp_path / "other-weights")
+    tiny.edit_tensors(release, lambda tensors: tensors["model.embed_tokens.weight"].neg_() is None)
+    stop_at_the_end(tmp_path / "damaged")
+    with (tmp_path / "damaged/model.safetensors").open("r+b") as shard:
+        shard.seek(30_000)
+        shard.write(bytes(200_000))
+    for name in ("clean", "other-weights", "damaged"):
+        convert(release, tmp_path / name, rounding="calibrated")
+        assert contents(tmp_path / name) == contents(tmp_path / "clean")

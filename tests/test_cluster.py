@@ -8,7 +8,7 @@ import time
 import pytest
 from helpers import contents, convert
 
-from orcasaq import OrcaError, verify
+from orcasaq import OrcaError
 from orcasaq.converting.job import Job
 
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -74,17 +74,29 @@ def test_a_bad_address_is_refused_before_any_output(release, out):
     assert not out.exists()
 
 
-def test_a_job_that_loses_every_worker_stops_and_can_be_resumed(cluster, release, out, monkeypatch):
+@pytest.mark.parametrize("resumed_on_the_cluster", [False, True])
+def test_an_interrupted_job_keeps_the_clusters_work(
+    cluster, release, tmp_path, out, small_chunks, monkeypatch, resumed_on_the_cluster
+):
     address, workers = cluster
+    done, add = [], Job.add
 
-    def kill_all(*_):
+    def stop_after_twenty(job, receipt):
+        add(job, receipt)
+        done.append(receipt.key)
+        if len(done) != 20:
+            return
+        if resumed_on_the_cluster:
+            raise OrcaError("interrupted")
         monkeypatch.setattr("orcasaq.converting.cluster.WORKER_WAIT_SECONDS", 1)
         for worker in workers:
             worker.kill()
 
-    with monkeypatch.context() as patch, pytest.raises(OrcaError, match="no worker"):
-        patch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 10_000)
-        patch.setattr(Job, "add", kill_all)
+    convert(release, tmp_path / "local")
+    monkeypatch.setattr(Job, "add", stop_after_twenty)
+    with pytest.raises(OrcaError, match="interrupted" if resumed_on_the_cluster else "no worker"):
         convert(release, out, scheduler=address)
-    convert(release, out)
-    assert verify(out)[0].ok
+    saved = len(done)
+    convert(release, out, scheduler=address if resumed_on_the_cluster else None)
+    assert len(done) == len(set(done)) > saved >= 20
+    assert contents(out) == contents(tmp_path / "local")

@@ -10,20 +10,13 @@ import zlib
 
 import pytest
 import tiny
-from helpers import contents, convert, mlx_logits, peak_megabytes
+from helpers import contents, convert, count_writes, mlx_logits, mlx_tensors, peak_megabytes, write_policy
 
 import orcasaq
 from orcasaq import OrcaError
 from orcasaq.artifact.naming import JOURNAL
 from orcasaq.converting.journal import Journal
 from tools.synthetic import write_release
-
-
-@pytest.fixture
-def small_units(monkeypatch):
-    monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 20_000)
-    monkeypatch.setattr("orcasaq.planning.plan.SHARD_BYTES", 150_000)
-    monkeypatch.setattr("orcasaq.converting.job.COMMIT_SECONDS", 0)
 
 
 def test_bytes_dont_depend_on_threads_slabs_or_other_widths(release, tmp_path, monkeypatch):
@@ -44,7 +37,7 @@ def test_the_source_is_read_once_for_all_widths(release, out, monkeypatch):
     assert sum(read) < 1.05 * sum(map(len, contents(release).values()))
 
 
-def test_side_files_index_and_manifest(release, out, small_units):
+def test_side_files_index_and_manifest(release, out, small_chunks):
     tiny.reshard(release)
     tiny.edit_config(
         release, _name_or_path="/home/someone/private", auto_map={"AutoTokenizer": ["tokenization_x.X", None]}
@@ -107,26 +100,13 @@ def test_a_finished_build_is_kept_and_only_the_same_job_is_accepted(release, out
         convert(release, out, "4,3")
 
 
-def fail_writes(monkeypatch, after, error):
-    calls, pwrite = [], os.pwrite
-
-    def write(*arguments):
-        calls.append(1)
-        if len(calls) > after:
-            raise error
-        return pwrite(*arguments)
-
-    monkeypatch.setattr(os, "pwrite", write)
-    return calls
-
-
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
-def test_an_interrupted_job_carries_on_and_refuses_changes(release, tmp_path, out, small_units, monkeypatch, error):
+def test_an_interrupted_job_carries_on_and_refuses_changes(release, tmp_path, out, small_chunks, monkeypatch, error):
     with monkeypatch.context() as patch:
-        whole = fail_writes(patch, 10**9, None)
+        whole = count_writes(patch)
         convert(release, tmp_path / "clean")
     with monkeypatch.context() as patch, pytest.raises(type(error)):
-        fail_writes(patch, len(whole) * 3 // 4, error)
+        count_writes(patch, len(whole) * 3 // 4, error)
         convert(release, out, threads=1)
     assert not (out / "config.json").exists()
     with pytest.raises(OrcaError, match="unfinished"):
@@ -135,8 +115,8 @@ def test_an_interrupted_job_carries_on_and_refuses_changes(release, tmp_path, ou
         convert(release, out, policy="uniform")
     (release / "model.safetensors").touch()
     with (out / JOURNAL).open("ab") as journal:
-        journal.write(b'{"units": {"9')
-    redone = fail_writes(monkeypatch, 10**9, None)
+        journal.write(b'{"key": "9')
+    redone = count_writes(monkeypatch)
     convert(release, out)
     assert contents(out) == contents(tmp_path / "clean")
     assert len(redone) < len(whole) / 2
@@ -226,3 +206,23 @@ def test_search_leaves_a_2_bit_build_as_nearest_makes_it(release, tmp_path):
         convert(release, tmp_path / rounding, "3,2", rounding=rounding)
         found[rounding] = [(tmp_path / rounding / f"{bits}bit/model.safetensors").read_bytes() for bits in (3, 2)]
     assert [ours == theirs for ours, theirs in zip(*found.values())] == [False, True]
+
+
+def test_a_slab_is_decoded_once_for_all_widths_and_roundings(release, tmp_path, monkeypatch):
+    from orcasaq.rounding.kernels import loops
+
+    calls, real = [], loops.quantize_matrix
+    monkeypatch.setattr(loops, "quantize_matrix", lambda *given: calls.append(1) or real(*given))
+    convert(release, tmp_path / "one")
+    for_one = len(calls)
+    convert(release, tmp_path / "four", "6,2,4,3")
+    assert len(calls) == 2 * for_one
+
+
+def test_a_2_bit_matrix_in_a_wider_build_is_not_searched(release, tmp_path):
+    policy = write_policy(tmp_path, {"role": "routed", "projection": "up", "bits": 2})
+    for rounding in ("search", "nearest"):
+        convert(release, tmp_path / rounding, 4, policy, rounding)
+    searched, nearest = mlx_tensors(tmp_path / "search"), mlx_tensors(tmp_path / "nearest")
+    same = [name for name in searched if name.endswith(".scales") and (searched[name] == nearest[name]).all()]
+    assert same == ["model.layers.1.mlp.switch_mlp.up_proj.scales"]

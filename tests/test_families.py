@@ -26,9 +26,11 @@ def test_logits_match_transformers(family, releases, tmp_path):
     summary = orcasaq.convert(release, tmp_path / "out", "8,4", progress=False)
     assert "Names and shapes match" in summary["notes"][-1]
     assert any("generic rules" in note for note in summary["notes"]) == (family in UNDESCRIBED)
-    errors = [typical_error(mlx_logits(tmp_path / "out" / width), expected) for width in ("8bit", "4bit")]
-    assert errors[0] < 0.025
-    assert errors[0] < errors[1] < 0.6  # Random models magnify rounding; unrelated logits score 1.4.
+    assert typical_error(mlx_logits(tmp_path / "out/8bit"), expected) < 0.025
+    # Random models magnify rounding, so the 4-bit build is held against transformers on its own rounded weights.
+    rounded = torch_logits(tiny.twin_of_build(tmp_path / "out/4bit", release, family))
+    assert typical_error(rounded, expected) > 0.05
+    assert typical_error(mlx_logits(tmp_path / "out/4bit"), rounded) < 0.01
     orcasaq.verify(tmp_path / "out", release)
 
 
@@ -163,3 +165,20 @@ def test_the_runtime_that_loads_a_build_is_the_one_recorded(tmp_path, out):
     note = orcasaq.convert(tiny.save(model, tmp_path / "release"), out, progress=False)["notes"][-1]
     assert "match what mlx-vlm expects" in note and "mlx-lm would not load" in note
     assert json.loads((out / "orcasaq.json").read_text())["runtime"] == "mlx-vlm"
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        ({"hidden_size": "wide"}, "can't set up"),
+        ({"kv_lora_rank": 64}, "would not load"),
+        ({"num_hidden_layers": 2, "first_k_dense_replace": 2}, "would not load"),
+    ],
+)
+def test_a_config_that_the_runtime_cant_read_is_told_from_weights_that_it_rejects(release, change, outcome):
+    tiny.edit_config(release, **change)
+    try:
+        said = orcasaq.plan(release)["notes"][-1]
+    except orcasaq.OrcaError as error:
+        said = str(error)
+    assert f"mlx-lm {outcome}" in said

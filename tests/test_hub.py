@@ -25,6 +25,10 @@ class Handler(BaseHTTPRequestHandler):
             files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
             return self.reply(200, json.dumps({"id": "acme/tiny", "sha": SHA, "siblings": files}).encode())
         name = self.path.removeprefix(f"/acme/tiny/resolve/{SHA}/")
+        if hub.signed and "Signature" not in self.path and name.endswith(".safetensors"):
+            return self.reply(302, headers={"Location": "/cdn/shard?Expires=1&Signature=SECRET"})
+        if "Signature" in self.path:
+            return self.reply(hub.signed.pop(0) if len(hub.signed) > 1 else hub.signed[0])
         data = (hub.folder / name).read_bytes()
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         body = data[start : last + 1]
@@ -61,6 +65,7 @@ def hub(release, tmp_path):
     tiny.reshard(release)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.faults, server.served = release, [], Counter()
+        server.signed = []  # If set, shards redirect to a signed URL, which answers with these codes.
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
@@ -116,3 +121,17 @@ def test_cached_shards_are_used(hub, release, out, tmp_path, cli, offline):
 )
 def test_refusals_name_their_cause(hub, cli, flags, env, message):
     assert message in cli("plan", "acme/tiny", *flags, env=hub.env | env, code=1).stderr
+
+
+def test_a_signed_url_is_never_printed(hub, cli):
+    hub.signed = [503, 403]
+    error = cli("plan", "acme/tiny", env=hub.env, code=1).stderr
+    assert "403" in error and "SECRET" not in error
+
+
+def test_a_finished_job_is_known_by_its_commit_and_not_downloaded_again(hub, release, out, cli):
+    cli("convert", "acme/tiny", "-o", out, "--no-runtime-check", env=hub.env)
+    first = sum(hub.served.values())
+    assert first < 1.2 * sum(map(len, contents(release).values()))
+    cli("convert", "acme/tiny", "-o", out, "--no-runtime-check", env=hub.env)
+    assert sum(hub.served.values()) < 1.2 * first

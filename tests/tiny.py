@@ -272,5 +272,28 @@ def decoded_twin(release, family):
     return type(original).from_pretrained(twin, config=original.config, dtype=torch.float32)
 
 
+def twin_of_build(build, release, family):
+    """transformers' own model, holding the weights of a build."""
+    from orcasaq.artifact.reader import BuildReader
+    from orcasaq.planning.layout import Layout
+
+    reader = BuildReader(build)
+    layout = Layout(reader.open_source(release, None), reader.family)
+    twin = shutil.copytree(release, release.parent / f"{build.name}-twin")
+
+    def fill(tensors):
+        tensors = {name: value.float() for name, value in decode_fp8(tensors).items()}
+        for tensor in layout.tensors:
+            for form in filter(reader.quant, reader.counterparts(layout, tensor)):
+                for slab, values in reader.pieces(form):
+                    rows = tensors[slab.weight.stored.name].flatten(0, -2)[slab.rows.start : slab.rows.stop]
+                    rows[:, slab.columns] = torch.from_numpy(values.T if slab.transposed else values)
+        return tensors
+
+    edit_tensors(twin, fill)
+    original = make_model(family)
+    return type(original).from_pretrained(twin, config=original.config, dtype=torch.float32)
+
+
 def add_mtp_layer(tensors):
     return tensors | {name.replace("layers.1.", "layers.2."): tensors[name] for name in tensors if "layers.1." in name}

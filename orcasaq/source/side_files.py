@@ -56,10 +56,10 @@ def has_tokenizer(files: Iterable[str]) -> bool:
 
 def read_license(store: Store) -> dict[str, str]:
     """The licence fields of the source's model card. A broken card is no reason to refuse the weights."""
-    if "README.md" not in store.files:
+    if "README.md" not in store.files or (store.folder and not (store.folder / "README.md").exists()):
         return {}
+    front_matter = read_whole(store, "README.md").partition(b"\n---")[0]
     try:
-        front_matter = read_whole(store, "README.md").partition(b"\n---")[0]
         lines = re.findall(rb"(?m)^license(?:_name|_link)?:.*$", front_matter)
         fields = dict(yaml.safe_load(b"\n".join(lines)) or {})
     except (yaml.YAMLError, ValueError, RecursionError):

@@ -32,9 +32,9 @@ class Store(Protocol):
 
 def read_whole(store: Store, file: str, limit: int = MAX_SIDE_FILE_BYTES) -> bytes:
     """A small file, such as a config or a tokenizer. What it holds may end up on the Hub."""
+    size = store.size(file)
     if store.folder:
         _refuse_link_out(store.folder, file)
-    size = store.size(file)
     if size > limit:
         raise OrcaError(f"{file} has {size:,} bytes, over the limit of {limit:,}")
     data = store.read(Span(file, 0, size)) if size else b""
