@@ -2,103 +2,173 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from orcasaq.artifact.evaluation import EVALUATION_PLOT, Evaluation, write_evaluation
+from orcasaq.artifact.evaluation import EVALUATION_PLOT, Evaluation, TextRecord, is_chance, write_evaluation
 from orcasaq.artifact.naming import find_builds
 from orcasaq.artifact.reader import BuildReader
 from orcasaq.documents import write_atomically
 from orcasaq.errors import OrcaError
 from orcasaq.planning.layout import Layout
 from orcasaq.plots import frontier_plot
+from orcasaq.progress import tell
 from orcasaq.verifying.identity import SourceIdentity
 
 from . import texts
-from .running.measure import Measurement, interval, mean, measure, resampled_means, resamples
+from .bootstrap import Estimate, estimate_mean, estimate_percentile
+from .running.measure import Measurement, measure, vocabulary_size
 from .running.runner import Runner
 from .running.variants import Built, Candidate
 
 WINDOW = 256
-MAX_TOKENS = 16384
 
 
-def evaluate(
-    builds: str | Path | Iterable[str | Path],
+class EvaluatedBuild(NamedTuple):
+    """One build's figures, and any reasons not to trust them."""
+
+    folder: Path
+    reader: BuildReader
+    evaluation: Evaluation
+    warnings: list[str]
+
+    def as_plain_data(self) -> dict[str, Any]:
+        return {"build": str(self.folder), "warnings": list(self.warnings)} | self.evaluation.model_dump()
+
+
+def evaluate_builds(
+    builds: Sequence[str | Path],
     source: str | Path,
-    text: str | Path | None = None,
+    text: str | Path | None,
     *,
-    max_tokens: int = MAX_TOKENS,
-    revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    progress: bool = True,
-) -> list[dict[str, Any]]:
-    """One result for each build. Those of OrcaSAQ's builds are also saved beside them, for the model card."""
-    given = [builds] if isinstance(builds, str | Path) else builds
-    readers = {folder: BuildReader(folder) for build in given for folder in find_builds(build)}
-    corpus, first = texts.read_corpus(text or texts.EVALUATION), next(iter(readers.values()))
-    runner = Runner(Layout(first.open_source(source, revision), first.family), device, dtype)
-    identity = SourceIdentity(runner.layout, progress)
-    for folder, reader in readers.items():
-        if reader.manifest and not identity.is_source_of(reader):
-            raise OrcaError(f"{folder} was not made from this source: its own is {reader.manifest.source.name}")
-        if reader.manifest and reader.manifest.calibration and reader.manifest.calibration.sha256 == corpus.sha256:
-            raise OrcaError(f"{folder} was calibrated on this same text, so the result would flatter it")
+    max_tokens: int,
+    revision: str | None,
+    device: str,
+    dtype: str,
+    progress: bool,
+) -> list[EvaluatedBuild]:
+    """The arguments are those of `firefly_bridge.evaluate`."""
+    readers = _open_builds(builds)
+    corpus = texts.read_corpus(text or texts.EVALUATION)
+    _refuse_calibration_text(readers, corpus)
+
+    first = next(iter(readers.values()))
+    layout = Layout(first.open_source(source, revision), first.family)
+    runner = Runner(layout, device, dtype)
     batches = texts.make_batches(texts.cut_windows(corpus, runner.tokenizer, WINDOW, max_tokens))
+    _refuse_wrong_source(readers, SourceIdentity(layout, progress))  # Last, as it reads the whole source.
+
     candidates = [built_candidate(runner, reader) for reader in readers.values()]
-    reference, *measured = measure(runner, [{}, *candidates], batches, label="Evaluating" if progress else None)
-    about = {
-        "format": 2,
-        "dtype": runner.dtype_name,
-        "text": {"name": corpus.name, "tokens": texts.count_tokens(batches)},
-    }
-    results = {
-        folder: about | {"tensor_bytes": reader.tensor_bytes} | statistics(measurement, reference)
-        for (folder, reader), measurement in zip(readers.items(), measured)
-    }
-    _save(readers, results)
-    return [{"build": str(folder)} | result for folder, result in results.items()]
+    reference, *measurements = measure(runner, [{}, *candidates], batches, label="Evaluating" if progress else None)
+    warnings = warn_of_chance(reference.perplexity, runner, progress)
+
+    used = TextRecord(name=corpus.name, tokens=texts.count_tokens(batches))
+    results = []
+    for (folder, reader), measured in zip(readers.items(), measurements):
+        evaluation = summarize(measured, reference, used, runner.dtype_name, reader.tensor_bytes)
+        results.append(EvaluatedBuild(folder, reader, evaluation, warnings))
+    _save(results)
+    return results
 
 
 def built_candidate(runner: Runner, reader: BuildReader) -> Candidate:
+    """The weights that a build holds."""
     built = Built(reader)
-    # An unchanged head needn't be swapped for every window.
-    return {
-        site: built for site in runner.sites if site not in runner.outer_sites or built.differs(site, runner.layout)
-    }
+    candidate = dict.fromkeys(runner.sites, built)
+    for site in runner.outer_sites:
+        if not built.differs(site, runner.layout):  # An unchanged head needn't be swapped for every window.
+            del candidate[site]
+    return candidate
 
 
-def statistics(measured: Measurement, reference: Measurement) -> dict[str, Any]:
-    tails = [np.percentile(np.concatenate([measured.kl[n] for n in draw]), 99) for draw in resamples(len(measured.kl))]
-    return {
-        "source_perplexity": reference.perplexity,
-        "perplexity": measured.perplexity,
-        "perplexity_change": measured.perplexity / reference.perplexity - 1,
-        "perplexity_change_interval": interval(
-            np.expm1(resampled_means(measured.nll) - resampled_means(reference.nll))
-        ),
-        "kl_mean": mean(measured.kl),
-        "kl_mean_interval": interval(resampled_means(measured.kl)),
-        "kl_p99": float(np.percentile(np.concatenate(measured.kl), 99)),
-        "kl_p99_interval": interval(np.array(tails)),
-        "top1": mean(measured.agrees),
-        "top1_interval": interval(resampled_means(measured.agrees)),
-    }
+def warn_of_chance(source_perplexity: float, runner: Runner, progress: bool) -> list[str]:
+    """A warning if the source predicts no better than chance. With `progress`, it is also shown at once."""
+    vocabulary = vocabulary_size(runner)
+    if not is_chance(source_perplexity, vocabulary):
+        return []
+    warning = (
+        "The source itself predicts no better than chance, so figures measured against it mean nothing. "
+        f"Its perplexity is {source_perplexity:,.1f} with a vocabulary of {vocabulary:,}. "
+        "Check its weights, config and tokenizer, and the text."
+    )
+    if progress:
+        tell(f"Warning: {warning}")
+    return [warning]
 
 
-def _save(readers: dict[Path, BuildReader], results: dict[Path, dict[str, Any]]) -> None:
-    ours = {
-        folder: reader.manifest for folder, reader in readers.items() if reader.manifest and os.access(folder, os.W_OK)
-    }
+def summarize(
+    measured: Measurement, reference: Measurement, text: TextRecord, dtype: str, tensor_bytes: int
+) -> Evaluation:
+    """A build's figures, from its measurement and the source's own."""
+    change = _perplexity_change(measured, reference)
+    kl_mean = estimate_mean(measured.kl)
+    kl_p99 = estimate_percentile(measured.kl, 99)
+    top1 = estimate_mean(measured.agrees)
+    return Evaluation(
+        dtype=dtype,
+        text=text,
+        tensor_bytes=tensor_bytes,
+        source_perplexity=reference.perplexity,
+        perplexity=measured.perplexity,
+        perplexity_change=change.value,
+        perplexity_change_interval=change.interval,
+        kl_mean=kl_mean.value,
+        kl_mean_interval=kl_mean.interval,
+        kl_p99=kl_p99.value,
+        kl_p99_interval=kl_p99.interval,
+        top1=top1.value,
+        top1_interval=top1.interval,
+    )
+
+
+def _perplexity_change(measured: Measurement, reference: Measurement) -> Estimate:
+    log_ratio = estimate_mean(measured.nll) - estimate_mean(reference.nll)
+    change = measured.perplexity / reference.perplexity - 1
+    return Estimate(change, np.expm1(log_ratio.resampled), log_ratio.windows)
+
+
+def _open_builds(builds: Sequence[str | Path]) -> dict[Path, BuildReader]:
+    if not builds:
+        raise OrcaError("there is nothing to evaluate: give at least one build")
+    readers = {}
+    for build in builds:
+        for folder in find_builds(build):
+            readers[folder] = BuildReader(folder)
+    return readers
+
+
+def _refuse_calibration_text(readers: dict[Path, BuildReader], corpus: texts.Corpus) -> None:
+    for folder, reader in readers.items():
+        calibration = reader.manifest.calibration if reader.manifest else None
+        if calibration and calibration.sha256 == corpus.sha256:
+            raise OrcaError(f"{folder} was calibrated on this same text, so the result would flatter it")
+
+
+def _refuse_wrong_source(readers: dict[Path, BuildReader], identity: SourceIdentity) -> None:
+    for folder, reader in readers.items():
+        if reader.manifest and not identity.is_source_of(reader):
+            raise OrcaError(
+                f"{folder} was not made from this source: its own, {reader.manifest.source.name}, had other weights"
+            )
+    identity.record()  # Raises if the source is damaged. For other tools' builds, nothing has looked yet.
+
+
+def _save(results: list[EvaluatedBuild]) -> None:
+    """Beside each of OrcaSAQ's own builds, where `publish` looks."""
+    ours = []
     series = defaultdict(list)
-    for folder, manifest in ours.items():
-        point = (results[folder]["tensor_bytes"], results[folder]["kl_mean"], manifest.label)
-        series[f"{manifest.policy['name']}, {manifest.rounding}"].append(point)
-    plot = frontier_plot(series) if ours else b""
-    for folder, manifest in ours.items():
-        write_atomically(folder / EVALUATION_PLOT, plot)
-        write_evaluation(folder, manifest, Evaluation(**results[folder]))
+    for result in results:
+        manifest = result.reader.manifest
+        if manifest and os.access(result.folder, os.W_OK):
+            ours.append((result, manifest))
+            point = (result.evaluation.tensor_bytes, result.evaluation.kl_mean, manifest.label)
+            series[f"{manifest.policy['name']}, {manifest.rounding}"].append(point)
+    if not ours:
+        return
+    plot = frontier_plot(series)
+    for result, manifest in ours:
+        write_atomically(result.folder / EVALUATION_PLOT, plot)
+        write_evaluation(result.folder, manifest, result.evaluation)

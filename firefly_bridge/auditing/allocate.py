@@ -1,107 +1,110 @@
-"""Widths from measured sensitivity, as a multiple-choice knapsack.
+"""Formats from measured sensitivity.
 
-The proxy: a unit's KL at any width is its measured KL times the ratio of squared weight errors, and units add up.
+The proxy: a unit's KL in any format is its measured KL times the ratio of squared weight errors, and units add up.
 """
 
 from collections import defaultdict
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
 
 from orcasaq.errors import OrcaError
 from orcasaq.formats.quant import BITS, GROUP_SIZES, Quant
+from orcasaq.planning.entries import Entry
 from orcasaq.planning.layout import Layout
 from orcasaq.planning.plan import Build
 from orcasaq.planning.selection import Selection
 from orcasaq.planning.tensors import ModelTensor
 from orcasaq.rounding.methods import Quantize, Rounding
 
-from ..running.variants import slab_values, stored_forms
+from ..running.variants import slab_values
+from .knapsack import Item, solve_knapsack
+from .probes import all_at, entries_by_site, probed_quants
+from .request import Subject
 from .units import Unit
 
 # One layer's figure from a short text is noisy, so it is pulled toward the mean of its role.
 TRUST_IN_LAYER = 0.8
+_LEAST_KL = 1e-12  # A unit that measured as nothing still prefers less error.
 _SAMPLE_ROWS = 128
 
 
 class Option(NamedTuple):
-    widths: dict[ModelTensor, Quant]
-    nbytes: int
+    """One format for one unit: the entries that it would have, and its KL by the proxy."""
+
+    entries: list[Entry]
     kl: float
 
-
-def action_at(prior: Build, tensor: ModelTensor, quant: Quant, rounding: Rounding) -> Quantize | None:
-    """What a build at the prior's base would do to the tensor, if its policy asked for `quant`."""
-    fitted = quant.fitted_to(tensor.shape[-1])
-    return Quantize(fitted, rounding.at(prior.bits, quant.bits), prior.layout.dtype) if fitted else None
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
 
 
-def list_options(prior: Build, measured: dict[Unit, float], at: Quant, rounding: Rounding) -> list[list[Option]]:
-    """For each unit, what every width would cost in bytes and, by the proxy, in KL."""
-    layout, quantized = prior.layout, {entry.tensor.name: entry.tensor for entry in prior.entries if entry.quant}
-    by_role = defaultdict(list)
-    for unit, kl in measured.items():
-        by_role[unit.role].append(kl / len(unit.layers))
-    widths, options = [Quant(bits, size) for bits in BITS for size in GROUP_SIZES], []
-    for unit, kl in measured.items():
-        tensors = [
-            quantized[form.name] for site in unit.sites for form in stored_forms(site, layout) if form.name in quantized
-        ]
-        smoothed = TRUST_IN_LAYER * kl + (1 - TRUST_IN_LAYER) * np.mean(by_role[unit.role]) * len(unit.layers)
-        choices = {
-            width: {tensor: width.fitted_to(tensor.shape[-1]) or width for tensor in tensors} for width in widths
-        }
-        errors = {
-            width: sum(_error(layout, tensor, action_at(prior, tensor, width, rounding)) for tensor in chosen)
-            for width, chosen in choices.items()
-        }
-        options.append(
-            [
-                Option(
-                    chosen,
-                    sum(its.nbytes(tensor.size) for tensor, its in chosen.items()),
-                    max(smoothed, 1e-12) * errors[width] / (errors[at] or 1),
-                )
-                for width, chosen in choices.items()
-            ]
-        )
+def list_options(subject: Subject, measured_kl: dict[Unit, float]) -> list[list[Option]]:
+    """For each unit, an option in every format."""
+    layout = subject.prior.layout
+    probed, _ = probed_quants(subject.prior)
+    entries = _entries_in_every_format(subject, list(measured_kl))
+    options = []
+    for unit, kl in smooth(measured_kl).items():
+        errors = {}
+        for quant, its_entries in entries[unit].items():
+            errors[quant] = sum(_weight_error(layout, entry) for entry in its_entries)
+        unit_options = []
+        for quant, its_entries in entries[unit].items():
+            proxy_kl = max(kl, _LEAST_KL) * errors[quant] / (errors[probed] or 1)
+            unit_options.append(Option(its_entries, proxy_kl))
+        options.append(unit_options)
     return options
 
 
+def smooth(measured_kl: dict[Unit, float]) -> dict[Unit, float]:
+    """Each unit's KL, pulled toward what as many layers of its role have on average."""
+    per_layer = defaultdict(list)
+    for unit, kl in measured_kl.items():
+        per_layer[unit.role].append(kl / len(unit.layers))
+    smoothed = {}
+    for unit, kl in measured_kl.items():
+        typical = float(np.mean(per_layer[unit.role])) * len(unit.layers)
+        smoothed[unit] = TRUST_IN_LAYER * kl + (1 - TRUST_IN_LAYER) * typical
+    return smoothed
+
+
 def allocate(prior: Build, options: list[list[Option]], tensor_bytes: int, rounding: Rounding) -> Build:
-    """The build with the least proxy KL in at most `tensor_bytes`. Tensors in no unit keep the prior's widths."""
-    free = {tensor.name for choices in options for tensor in choices[0].widths}
-    budget = tensor_bytes - sum(entry.nbytes for entry in prior.entries if entry.tensor.name not in free)
-    flat = [option for choices in options for option in choices]
-    one_each = sparse.block_diag([np.ones((1, len(choices))) for choices in options])
-    costs, sizes = np.array([option.kl for option in flat]), np.array([option.nbytes for option in flat])
-    # Scaled for the solver, whose tolerance could otherwise overspend by a few bytes.
-    constraints = [
-        optimize.LinearConstraint(one_each, 1, 1),
-        optimize.LinearConstraint(sizes / budget * 1e4, 0, 1e4 - 1e-3),
-    ]
-    solution = optimize.milp(
-        costs / (np.median(costs) or 1),
-        integrality=1,
-        bounds=(0, 1),
-        constraints=constraints,
-        options={"mip_rel_gap": 1e-4},
-    )
-    if solution.x is None:
+    """The build with the least proxy KL in at most `tensor_bytes`. Tensors in no unit keep the prior's formats."""
+    in_units: set[str] = set()
+    groups = []
+    for unit_options in options:
+        in_units.update(entry.tensor.name for entry in unit_options[0].entries)
+        groups.append([Item(option.nbytes, option.kl) for option in unit_options])
+    fixed_bytes = sum(entry.nbytes for entry in prior.entries if entry.tensor.name not in in_units)
+    places = solve_knapsack(groups, tensor_bytes - fixed_bytes)
+    if places is None:
         raise OrcaError(f"no choice of widths fits in {tensor_bytes:,} bytes")
-    widths = {
-        tensor: width
-        for option, share in zip(flat, solution.x)
-        if share > 0.5
-        for tensor, width in option.widths.items()
-    }
-    policy = prior.policy.with_quants(widths, prior.bits, "fitted", f"Fitted by an audit of {prior.policy.name}.")
+
+    quants: dict[ModelTensor, Quant] = {}
+    for unit_options, place in zip(options, places):
+        quants |= {entry.tensor: entry.quant for entry in unit_options[place].entries if entry.quant}
+    policy = prior.policy.with_quants(quants, prior.bits, "fitted", f"Fitted by an audit of {prior.policy.name}.")
     return Build.at(Selection(prior.layout, policy), prior.bits, rounding)
 
 
-def _error(layout: Layout, tensor: ModelTensor, action: Quantize | None) -> float:
+def _entries_in_every_format(subject: Subject, units: list[Unit]) -> dict[Unit, dict[Quant, list[Entry]]]:
+    sites = [site for unit in units for site in unit.sites]
+    entries: dict[Unit, dict[Quant, list[Entry]]] = defaultdict(dict)
+    for bits, group_size in product(BITS, GROUP_SIZES):
+        quant = Quant(bits, group_size)
+        by_site = entries_by_site(all_at(subject, quant), sites)
+        for unit in units:
+            entries[unit][quant] = [entry for site in unit.sites for entry in by_site[site]]
+    return entries
+
+
+def _weight_error(layout: Layout, entry: Entry) -> float:
     """Relative squared error, on a sample of rows."""
-    sample = tensor.parts[0].cut(0, _SAMPLE_ROWS)
-    exact, rounded = (slab_values(layout, tensor, each)(sample) for each in (None, action))
+    assert isinstance(entry.action, Quantize)
+    sample = entry.tensor.parts[0].cut(0, _SAMPLE_ROWS)
+    exact = slab_values(layout, entry.tensor, None)(sample)
+    rounded = slab_values(layout, entry.tensor, entry.action)(sample)
     return float(np.square(rounded - exact).sum() / max(np.square(exact).sum(), 1e-30))

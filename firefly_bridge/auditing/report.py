@@ -1,42 +1,126 @@
-"""An audit's files."""
+"""report.json: what an audit found. docs/audit.md explains each figure."""
 
-import base64
-import math
-from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import jinja2
+from orcasaq.artifact.evaluation import Interval, TextRecord
+from orcasaq.artifact.manifest import refuse_newer_format
+from orcasaq.documents import Record, json_bytes, parse_json, validate, write_atomically
 
-from orcasaq.documents import json_bytes, write_atomically
-from orcasaq.planning.policy import Policy
-from orcasaq.plots import frontier_plot
+REPORT = "report.json"
+FORMAT = 2  # In format 1, no interval was ever null.
 
-_DECADES = 2.5  # The heat map's range below its hottest cell.
-
-
-def write_report(folder: Path, report: dict[str, Any], policy: Policy) -> None:
-    write_atomically(folder / "policy.yaml", policy.to_yaml().encode())
-    write_atomically(folder / "report.json", json_bytes(report))
-    write_atomically(folder / "report.html", _page(report).encode())
+Outcome = Literal["supported", "contradicted", "inconclusive"]
+PolicyKind = Literal["uniform", "prior", "fitted"]
 
 
-def _page(report: dict[str, Any]) -> str:
-    series = defaultdict(list)
-    for point in report["frontier"]:
-        label = "" if point["policy"] == "fitted" else f"{point['bits']}-bit"
-        series[point["policy"]].append((point["tensor_bytes"], point["kl"], label))
-    hottest = max(1e-12, *(unit["kl"] for unit in report["units"]))
-    rows: dict[tuple[int, ...], dict[str, Any]] = defaultdict(dict)
-    for unit in report["units"]:
-        heat = max(0, 1 + math.log10(max(unit["kl"], 1e-30) / hottest) / _DECADES)
-        rows[tuple(unit["layers"])][unit["role"]] = unit | {"heat": heat}
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    return templates.get_template("report.html").render(
-        report,
-        heat_rows=rows,
-        heat_roles=sorted({unit["role"] for unit in report["units"]}),
-        plot=base64.b64encode(frontier_plot(series)).decode() if series else None,
-    )
+class Verdict(Record):
+    """On the claim that the role `higher` deserves bits before the role `lower`."""
+
+    claim: str
+    higher: str
+    lower: str
+    verdict: Outcome
+    reason: str
+
+
+class MeasuredVerdict(Verdict):
+    """The same, for a model that has both roles. The difference is in KL saved per GB."""
+
+    difference: float
+    interval: Interval
+
+
+class Figures(Record):
+    """How far something is from the source."""
+
+    kl: float
+    kl_interval: Interval
+    divergence: float
+
+
+class RoleRow(Figures):
+    """One role quantized alone, on the held-out text, and what a step wider buys."""
+
+    role: str
+    bytes_spent: int
+    kl_saved_per_gb: float
+    kl_saved_per_gb_interval: Interval
+
+
+class UnitRow(Figures):
+    """One unit quantized alone, on the calibration text."""
+
+    role: str
+    layers: list[int]
+
+
+class PolicyRow(Figures):
+    """A whole build, on the held-out text."""
+
+    policy: PolicyKind
+    bits: int
+    rounding: str | None = None  # Format 1 has none.
+    tensor_bytes: int
+
+
+class Skipped(Record):
+    """A module that wasn't measured, and keeps the prior's format."""
+
+    module: str
+    reason: str
+
+
+class Report(Record):
+    """What `audit` returns, report.json holds and report.html shows."""
+
+    format: int = FORMAT
+    warnings: list[str] = []  # Reasons not to trust any of it.
+    source: str
+    source_perplexity: float | None = None  # On the held-out text. Format 1 has none.
+    bits: int
+    rounding: str  # As used at this base width, which may not be as asked.
+    scheme: str | None
+    dtype: str
+    prior: str
+    measured_at: str
+    calibration: TextRecord
+    held_out: TextRecord
+    verdicts: list[MeasuredVerdict | Verdict]
+    roles: list[RoleRow]
+    units: list[UnitRow]
+    skipped: list[Skipped]
+    chosen: Literal["prior", "fitted"]
+    conclusion: str
+    frontier: list[PolicyRow]
+
+
+def write_report(folder: Path, report: Report) -> None:
+    write_atomically(folder / REPORT, json_bytes(report.model_dump()))
+
+
+def read_report(folder: Path) -> Report:
+    """The report in an audit's folder, in this format or an earlier one."""
+    path = folder / REPORT
+    document = parse_json(path.read_bytes(), path)
+    refuse_newer_format(document, FORMAT, path)
+    report = validate(document, Report, str(path))
+    return _without_false_intervals(report) if report.format == 1 else report
+
+
+def _without_false_intervals(report: Report) -> Report:
+    """Format 1 gave intervals however few its windows of 128 tokens were. Five are needed."""
+    doubtful = []
+    if report.calibration.tokens <= 4 * 128:
+        doubtful += ["units"]
+    if report.held_out.tokens <= 4 * 128:
+        doubtful += ["verdicts", "roles", "frontier"]
+    changes: dict[str, Any] = {}
+    for table in doubtful:
+        changes[table] = [_without_intervals(row) for row in getattr(report, table)]
+    return report.model_copy(update=changes)
+
+
+def _without_intervals(row: Record) -> Record:
+    intervals = [key for key in type(row).model_fields if key.endswith("interval")]
+    return row.model_copy(update=dict.fromkeys(intervals))

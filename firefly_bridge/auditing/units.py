@@ -3,52 +3,65 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from orcasaq.planning.plan import Build
+from orcasaq.errors import OrcaError, OverBudget
 
-from ..running.runner import Runner
 from ..running.sites import Site
 from ..running.variants import stored_forms
-from ..schemes import Scheme
+from .request import Subject
 
 
 class Unit(NamedTuple):
+    """Sites that are measured together, and get one width from the fit."""
+
     role: str
     layers: range
     sites: tuple[Site, ...]
 
-    @property
-    def name(self) -> str:
-        first, last = self.layers[0], self.layers[-1]
-        return f"{self.role}, layer {first}" if first == last else f"{self.role}, layers {first}-{last}"
 
+def measurable_sites(subject: Subject) -> tuple[list[Site], dict[str, str]]:
+    """The sites to measure, and the reason for each module that the prior quantizes and that isn't among them."""
+    layout = subject.prior.layout
+    site_of = {}
+    for its_site in subject.runner.sites:
+        for form in stored_forms(its_site, layout):
+            site_of[form.name] = its_site
 
-def measurable_sites(runner: Runner, prior: Build, scheme: Scheme | None) -> tuple[list[Site], dict[str, str]]:
-    """The sites to measure, and the reason for each planned tensor that isn't among them."""
-    owners = {form.name: site for site in runner.sites for form in stored_forms(site, runner.layout)}
-    sites: dict[Site, None] = {}
+    sites = []
     skipped = {}
-    for tensor in (entry.tensor for entry in prior.entries if entry.quant):
-        site = owners.get(tensor.name)
-        if site is None or tensor.layer is None:
-            skipped[tensor.path] = "it is not part of a decoder layer that runs on text"
-        elif scheme and (obstacle := scheme.obstacle(site, runner.layout)):
-            skipped[tensor.path] = obstacle
+    for entry in subject.prior.entries:
+        if not entry.quant:
+            continue
+        site = site_of.get(entry.tensor.name)
+        if site is None or entry.tensor.layer is None:
+            skipped[entry.tensor.path] = "it is not part of a decoder layer that runs on text"
+        elif subject.scheme and (obstacle := subject.scheme.obstacle(site, layout)):
+            skipped[entry.tensor.path] = obstacle
         else:
-            sites[site] = None
-    return list(sites), skipped
+            sites.append(site)
+    if not sites:
+        raise OrcaError(f"nothing can be measured: {next(iter(skipped.values()))}")
+    return list(dict.fromkeys(sites)), skipped  # A site can hold several of a build's tensors.
 
 
-def make_units(sites: list[Site], depth: int, band: int) -> list[Unit]:
+def units_within(sites: list[Site], depth: int, max_measurements: int, other_measurements: int) -> list[Unit]:
+    """The finest units that leave room for the audit's other measurements. A limit of 0 is no limit."""
+    for band in range(1, depth + 1):
+        units = _in_bands(sites, depth, band)
+        needed = len(units) + other_measurements
+        if not max_measurements or needed <= max_measurements:
+            return units
+    raise OverBudget(f"this audit needs at least {needed} measurements, and --max-measurements is {max_measurements}")
+
+
+def _in_bands(sites: list[Site], depth: int, band: int) -> list[Unit]:
+    """A unit for each role in each run of `band` layers."""
     groups = defaultdict(list)
     for site in sites:
-        groups[(site.tensor.layer or 0) // band * band, site.tensor.fine_role].append(site)
-    return [
-        Unit(role, range(first, min(depth, first + band)), tuple(held))
-        for (first, role), held in sorted(groups.items())
-    ]
-
-
-def prior_role(site: Site) -> str:
-    """The coarser roles that the OrcaSAQ method ranks."""
-    tensor = site.tensor
-    return tensor.fine_role.partition(".")[2] if tensor.role in ("routed", "dense") else tensor.role
+        layer = site.tensor.layer or 0
+        first_layer = layer - layer % band
+        groups[first_layer, site.tensor.fine_role].append(site)
+    units = []
+    for (first_layer, role), its_sites in sorted(groups.items()):
+        layers = range(first_layer, min(depth, first_layer + band))
+        units.append(Unit(role, layers, tuple(its_sites)))
+    return units

@@ -1,6 +1,8 @@
+"""`orcasaq audit`."""
+
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -46,17 +48,28 @@ def audit(
         device=device,
         dtype=dtype,
     )
-    print_table(
-        ("Claim", "Verdict", "Evidence"), [(row["claim"], row["verdict"], row["reason"]) for row in report["verdicts"]]
-    )
+    _print_findings(report)
+    command = ["orcasaq", "convert", source, "-o", "OUT", "--policy", str(out / "policy.yaml")]
+    command += ["--rounding", report["rounding"]]
+    if family:
+        command += ["--family", str(family)]
+    if revision:
+        command += ["--revision", revision]
+    say(f"Open {out / 'report.html'}. To build: {shlex.join(command)}")
+
+
+def _print_findings(report: dict[str, Any]) -> None:
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}")
+    verdicts = [(row["claim"], row["verdict"], row["reason"]) for row in report["verdicts"]]
+    print_table(("Claim", "Verdict", "Evidence"), verdicts)
     if report["frontier"]:
-        rows = [
-            (row["policy"], row["bits"], size(row["tensor_bytes"]), f"{row['kl']:.4f}") for row in report["frontier"]
-        ]
-        print_table(("Policy", "Base", "Size", "KL"), rows)
+        print_table(("Policy", "Base", "Size", "KL"), map(_policy_cells, report["frontier"]))
     if report["skipped"]:
-        say(f"Not measured, with reasons in the report: {some(row['module'] for row in report['skipped'])}")
+        modules = [row["module"] for row in report["skipped"]]
+        say(f"Not measured, with reasons in the report: {some(modules)}")
     say(report["conclusion"])
-    flags = {"--policy": out / "policy.yaml", "--rounding": rounding, "--family": family, "--revision": revision}
-    words = [str(word) for flag in flags.items() if flag[1] for word in flag]
-    say(f"Open {out / 'report.html'}. To build: {shlex.join(['orcasaq', 'convert', source, '-o', 'OUT', *words])}")
+
+
+def _policy_cells(row: dict[str, Any]) -> tuple[object, ...]:
+    return row["policy"], row["bits"], size(row["tensor_bytes"]), f"{row['kl']:.4f}"

@@ -1,3 +1,5 @@
+"""`orcasaq eval`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -5,6 +7,9 @@ from typer import Argument, Option
 
 from . import options
 from .output import print_json, print_table, say, size
+
+_HEADINGS = ("Build", "Size", "Perplexity", "Change", "Mean KL", "p99 KL", "Top-1 agreement")
+_FIGURES = {"perplexity_change": "+.1%", "kl_mean": ".4f", "kl_p99": ".3f", "top1": ".1%"}  # With their formats.
 
 
 def evaluate(
@@ -21,26 +26,36 @@ def evaluate(
     from firefly_bridge import evaluate
 
     results = evaluate(builds, source, text, max_tokens=max_tokens, revision=revision, device=device, dtype=dtype)
+    warnings = results[0]["warnings"]  # They are about the source, so every build has the same.
     if as_json:
-        print_json({"builds": results})
+        print_json({"warnings": warnings, "builds": results})
         return
-    rows = [
-        (
-            result["build"],
-            size(result["tensor_bytes"]),
-            f"{result['perplexity']:.2f}",
-            *(
-                _with_interval(result, *column)
-                for column in (("perplexity_change", "+.1%"), ("kl_mean", ".4f"), ("kl_p99", ".3f"), ("top1", ".1%"))
-            ),
-        )
-        for result in results
-    ]
-    print_table(("Build", "Size", "Perplexity", "Change", "Mean KL", "p99 KL", "Top-1 agreement"), rows)
-    used, perplexity = results[0]["text"], results[0]["source_perplexity"]
-    say(f"Source perplexity {perplexity:.2f} on {used['tokens']:,} tokens of {used['name']} text. Intervals are 95%.")
+    for warning in warnings:
+        say(f"Warning: {warning}")
+    print_table(_HEADINGS, map(_row, results))
+    used = results[0]["text"]
+    perplexity = results[0]["source_perplexity"]
+    say(f"Source perplexity {perplexity:.2f} on {used['tokens']:,} tokens of {used['name']} text.")
+    say(_about_intervals(results))
 
 
-def _with_interval(result: dict[str, Any], key: str, form: str) -> str:
-    low, high = result[f"{key}_interval"]
-    return f"{result[key]:{form}} [{low:{form}}, {high:{form}}]"
+def _row(result: dict[str, Any]) -> list[str]:
+    cells = [result["build"], size(result["tensor_bytes"]), f"{result['perplexity']:.2f}"]
+    for key, form in _FIGURES.items():
+        cell = f"{result[key]:{form}}"
+        if interval := result[f"{key}_interval"]:
+            low, high = interval
+            cell += f" [{low:{form}}, {high:{form}}]"
+        cells.append(cell)
+    return cells
+
+
+def _about_intervals(results: list[dict[str, Any]]) -> str:
+    intervals = []
+    for result in results:
+        intervals += [result[f"{key}_interval"] for key in _FIGURES]
+    if all(intervals):
+        return "Intervals are 95%."
+    if any(intervals):
+        return "Intervals are 95%. A figure has none if the text was too short to show it vary."
+    return "The text was too short for intervals. They need five windows that differ, or about 1,280 tokens."
