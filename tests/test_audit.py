@@ -1,16 +1,45 @@
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from helpers import contents, convert, mlx_logits, plan
+from helpers import contents, convert, mlx_logits, plan, write_policy
 
 from firefly_bridge import audit, evaluate
 from firefly_bridge.auditing import ledger
+from firefly_bridge.auditing.page import render_page
+from firefly_bridge.auditing.report import read_report
 from orcasaq import OrcaError
 
 QUICK = {"max_tokens": 640, "progress": False, "device": "cpu"}
+STORED = Path(__file__).with_name("stored") / "measured"
+TRAINED = STORED / "source"  # Unlike the random models, it predicts better than chance.
+CHANCE = "The source itself predicts no better than chance"
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.fixture
+def stop_at_the_units(monkeypatch):
+    """An audit gets no further than measuring its source."""
+
+    def interrupt(*_):
+        raise Interrupted
+
+    monkeypatch.setattr(ledger.Ledger, "scores", interrupt)
+
+
+def kl_of_build(build, source, report):
+    """By `eval`, on the very windows that the audit held out."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("firefly_bridge.evaluation.WINDOW", 128)
+        (result,) = evaluate(build, source, max_tokens=report["held_out"]["tokens"], progress=False, device="cpu")
+    return result["kl_mean"]
 
 
 def verdict(report, higher, lower):
@@ -53,18 +82,13 @@ def test_the_fitted_policy_builds_at_the_reported_size_and_kl(tmp_path, out):
     assert report["chosen"] == "fitted" and points["fitted"]["kl"] < points["prior"]["kl"]
     build = convert(source, tmp_path / "build", policy=out / "policy.yaml", rounding="nearest")["builds"][0]
     assert build["tensor_bytes"] == points["fitted"]["tensor_bytes"] <= points["prior"]["tensor_bytes"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("firefly_bridge.evaluation.WINDOW", 128)
-        (result,) = evaluate(
-            tmp_path / "build", source, max_tokens=report["held_out"]["tokens"], progress=False, device="cpu"
-        )
-    assert result["kl_mean"] == pytest.approx(points["fitted"]["kl"], rel=1e-3)
+    assert kl_of_build(tmp_path / "build", source, report) == pytest.approx(points["fitted"]["kl"], rel=1e-3)
 
 
-def test_a_fit_that_doesnt_clearly_win_keeps_the_prior(releases, out):
-    report = audit(releases("granitemoe"), out, **QUICK | {"max_tokens": 64})
+def test_a_fit_that_doesnt_clearly_win_keeps_the_prior(out):
+    report = audit(TRAINED, out, 5, **QUICK)
     assert report["chosen"] == "prior" and "keeps the prior" in report["conclusion"]
-    assert plan(releases("granitemoe"), policy=out / "policy.yaml")["builds"] == plan(releases("granitemoe"))["builds"]
+    assert plan(TRAINED, policy=out / "policy.yaml")["builds"] == plan(TRAINED, 5)["builds"]
     assert "no shared expert" in verdict(report, "shared", "down")["reason"]
 
 
@@ -72,12 +96,15 @@ def test_the_command_fits_a_target_size_that_the_runtime_loads(releases, tmp_pat
     source = tmp_path / "<i>glm"
     source.symlink_to(shutil.copytree(releases("glm5_next"), tmp_path / "<b>glm"))
     result = cli("audit", source, "-o", out, "--target-size", "900kB", "--max-tokens", 640)
-    assert result.stderr.startswith("Cost: up to")
+    assert result.stdout.startswith(f"Warning: {CHANCE}")
+    assert result.stderr.index(CHANCE) < result.stderr.index("Cost: up to") < result.stderr.index("Units")
     convert(source, tmp_path / "build", policy=out / "policy.yaml")
     assert sum(map(len, contents(tmp_path / "build").values())) <= 900_000
     assert mlx_logits(tmp_path / "build").shape == (1, 24, 320)
     page = (out / "report.html").read_text()
     assert "&lt;b&gt;glm" in page and "<b>glm" not in page and "http" not in page.partition("base64")[0]
+    assert page.index(CHANCE) < page.index("<h1>")
+    assert read_report(out).warnings[0].startswith(CHANCE)
     assert page.index("Verdicts") < page.index("Layer by role") < page.index("data:image/png")
 
 
@@ -100,7 +127,7 @@ def test_an_audit_resumes_and_refuses_other_settings(releases, tmp_path, out, mo
         audit(releases(), out, rounding="nearest", **options)
     assert audit(releases(), out, **options) == whole
     saved = json.loads((out / "measurements.json").read_text())["measured"]
-    assert sum(counts) - counts[2] == sum(map(len, saved.values()))
+    assert sum(counts) - counts[2] == sum(map(len, saved.values())) + 1  # The source, once.
 
 
 def test_max_measurements_merges_layers_or_refuses(releases, out):
@@ -140,3 +167,147 @@ def test_evaluation_text_that_the_fit_saw_is_refused(release, tmp_path, out):
     (tmp_path / "b.txt").write_text(f"{text} Extra.")
     with pytest.raises(OrcaError, match="overlap"):
         audit(release, out, calib=tmp_path / "a.txt", text=tmp_path / "b.txt")
+
+
+def test_an_audit_gives_the_figures_that_were_stored(out):
+    report = audit(TRAINED, out, progress=False, device="cpu")
+    stored = read_report(STORED / "audit").model_dump()
+    for table in ("roles", "units", "frontier"):
+        assert len(report[table]) == len(stored[table])
+        for row, stored_row in zip(report[table], stored[table]):
+            assert (row.get("role"), row.get("policy")) == (stored_row.get("role"), stored_row.get("policy"))
+            for key in stored_row.keys() - {"role", "policy", "rounding"}:
+                assert row[key] == pytest.approx(stored_row[key], rel=5e-3), (table, key)
+    assert plan(TRAINED, policy=out / "policy.yaml") == plan(TRAINED, policy=STORED / "audit" / "policy.yaml")
+    assert report["warnings"] == [] and report["source_perplexity"] < 257 / 2
+    assert "Warning" not in (out / "report.html").read_text()
+    assert report == json.loads((out / "report.json").read_text()) == read_report(out).model_dump()
+
+
+def test_a_report_of_format_1_opens_whole():
+    report = read_report(STORED / "audit")
+    assert report.model_dump(exclude_unset=True) == json.loads((STORED / "audit" / "report.json").read_text())
+    page = render_page(report)
+    assert "The fitted policy wins" in page and '-290 <span class="aside">[-650, 98.1]' in page
+
+
+def test_an_old_report_loses_its_false_intervals_and_a_newer_one_is_refused(tmp_path):
+    document = json.loads((STORED / "audit" / "report.json").read_text())
+    (tmp_path / "report.json").write_text(json.dumps(document | {"held_out": {"name": "a.txt", "tokens": 512}}))
+    report = read_report(tmp_path)
+    assert report.verdicts[1].interval is report.roles[0].kl_saved_per_gb_interval is None
+    assert report.frontier[0].kl_interval is None
+    assert report.units[0].kl_interval == document["units"][0]["kl_interval"]
+    assert '<span class="aside">[' not in render_page(report)
+    (tmp_path / "report.json").write_text(json.dumps(document | {"format": 3}))
+    with pytest.raises(OrcaError, match="upgrade"):
+        read_report(tmp_path)
+
+
+def test_a_source_at_chance_is_named_before_the_long_run(releases, out, capsys, stop_at_the_units):
+    with pytest.raises(Interrupted):
+        audit(releases(), out, **QUICK | {"progress": True})
+    assert f"Warning: {CHANCE}" in capsys.readouterr().err
+
+
+def swap_two_tokens(folder):
+    document = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = document["model"]["vocab"]
+    vocabulary["e"], vocabulary["t"] = vocabulary["t"], vocabulary["e"]
+    (folder / "tokenizer.json").write_text(json.dumps(document))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (tiny.fine_tune, "different source: release had other weights"),
+        (lambda folder: tiny.edit_config(folder, rms_norm_eps=0.1), "release had another config.json"),
+        (swap_two_tokens, "different tokenizer"),
+    ],
+)
+def test_another_model_cant_take_over_an_audit(release, out, stop_at_the_units, change, message):
+    with pytest.raises(Interrupted):
+        audit(release, out, **QUICK)
+    before = contents(out)
+    change(release)
+    with pytest.raises(OrcaError, match=message):
+        audit(release, out, **QUICK)
+    assert contents(out) == before
+
+
+def test_a_copied_renamed_and_touched_source_keeps_its_measurements(tmp_path, out, monkeypatch):
+    first = audit(TRAINED, out, **QUICK)
+    copy = shutil.copytree(TRAINED, tmp_path / "renamed")
+    (copy / "model.safetensors").touch()
+    monkeypatch.setattr(ledger, "measure", None)
+    assert audit(copy, out, **QUICK) == first | {"source": "renamed"}
+    assert "Audit of renamed" in (out / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("name", "message"), [("measurements.json", "earlier OrcaSAQ"), ("notes.txt", "not empty")])
+def test_a_folder_of_unknown_origin_is_refused(out, name, message):
+    out.mkdir()
+    (out / name).write_text('{"settings": {"source": ["a fingerprint", "a digest"]}, "measured": {}}')
+    with pytest.raises(OrcaError, match=message):
+        audit(TRAINED, out, **QUICK)
+
+
+def test_a_short_evaluation_text_is_refused_with_a_length_that_would_do(tmp_path, out, stop_at_the_units):
+    text = tmp_path / "short.txt"
+    text.write_text("é" * 256)  # Two tokens each.
+    with pytest.raises(OrcaError, match=r"512 tokens make 4 of the 5 windows.* 640 tokens or more, about 320 char"):
+        audit(TRAINED, out, text=text, **QUICK)
+    assert not out.exists()
+    text.write_text("é" * 320)
+    with pytest.raises(Interrupted):
+        audit(TRAINED, out, text=text, **QUICK)
+
+
+def test_few_tokens_cost_the_units_their_intervals_but_not_the_verdicts(out):
+    report = audit(TRAINED, out, **QUICK | {"max_tokens": 64})
+    assert report["calibration"]["tokens"] == 64 and report["held_out"]["tokens"] == 640
+    assert [unit["kl_interval"] for unit in report["units"]] == [None] * 9
+    for row in report["roles"] + report["frontier"]:
+        low, high = row["kl_interval"]
+        assert low < row["kl"] < high
+
+
+def test_a_base_2_audit_measures_what_the_build_does(tmp_path, out, cli):
+    result = cli("audit", TRAINED, "-o", out, "--bits", 2, "--max-tokens", 640, "--device", "cpu")
+    assert result.stdout.endswith("--rounding nearest\n") and "Warning" not in result.stdout + result.stderr
+    report = read_report(out).model_dump()
+    assert report["rounding"] == "nearest" and "nearest rounding" in (out / "report.html").read_text()
+    assert {(row["bits"], row["rounding"]) for row in report["frontier"]} == {(2, "nearest"), (3, "search")}
+
+    built = {}
+    for bits in (2, 3):
+        others_float = {"role": "dense", "keep_float": True}
+        policy = write_policy(tmp_path, {"role": "attention", "bits": bits}, others_float, group_size=32)
+        folder = tmp_path / f"attention-{bits}"
+        nbytes = convert(TRAINED, folder, 2, policy)["builds"][0]["tensor_bytes"]
+        built[bits] = {"kl": kl_of_build(folder, TRAINED, report), "bytes": nbytes}
+    attention = next(row for row in report["roles"] if row["role"] == "attention")
+    assert attention["kl"] == pytest.approx(built[2]["kl"], rel=1e-4)
+    assert attention["bytes_spent"] == built[3]["bytes"] - built[2]["bytes"]
+    saved = attention["kl_saved_per_gb"] * attention["bytes_spent"] / 1e9
+    assert saved == pytest.approx(built[2]["kl"] - built[3]["kl"], rel=1e-4)
+
+
+def test_a_prior_that_is_already_the_smallest_build_is_kept(out):
+    report = audit(TRAINED, out, policy="2bit-lite", **QUICK)
+    assert report["chosen"] == "prior"
+    assert len({row["tensor_bytes"] for row in report["frontier"]}) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"bits": [4, 3]}, "one base width"),
+        ({"scheme": "mlx4"}, "MLX widths are set by --bits"),
+        ({"scheme": "w8a8", "target_size": "1GB"}, "takes no target size"),
+    ],
+)
+def test_bad_arguments_leave_no_folder(out, arguments, message):
+    with pytest.raises(OrcaError, match=re.escape(message)):
+        audit(TRAINED, out, **arguments, **QUICK)
+    assert not out.exists()

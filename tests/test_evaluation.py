@@ -1,4 +1,8 @@
 import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,10 +11,24 @@ import torch
 from helpers import convert, mlx_logits, torch_logits
 
 from firefly_bridge import evaluate, texts
+from firefly_bridge.evaluation import built_candidate
+from firefly_bridge.running.measure import measure
+from firefly_bridge.running.runner import Runner
 from orcasaq import OrcaError
 from orcasaq.artifact.evaluation import read_evaluation
+from orcasaq.artifact.reader import BuildReader
 
 TEXT = "Nothing is lost when a long conversion stops halfway, because the same command carries on from there."
+STORED = Path(__file__).with_name("stored") / "measured"
+CHANCE = "The source itself predicts no better than chance"
+INTERVALS = ("perplexity_change_interval", "kl_mean_interval", "kl_p99_interval", "top1_interval")
+QUICK = {"max_tokens": 1280, "progress": False, "device": "cpu"}
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A build of format 1, whose manifest has no checksum, and its source, which predicts better than chance."""
+    return shutil.copytree(STORED, tmp_path / "stored")
 
 
 def figures(source, build, ids):
@@ -33,9 +51,11 @@ def test_eval_agrees_with_running_the_build_in_mlx(releases, tmp_path, out, cli,
     else:  # It also quantizes the embedding and the router.
         mlx_lm.convert(str(source), str(out), quantize=True)
     (tmp_path / "text.txt").write_text(TEXT)
-    (result,) = json.loads(cli("eval", out, "--source", source, "--text", tmp_path / "text.txt", "--json").stdout)[
-        "builds"
-    ]
+    run = cli("eval", out, "--source", source, "--text", tmp_path / "text.txt", "--json")
+    printed = json.loads(run.stdout)
+    (result,) = printed["builds"]
+    assert f"Warning: {CHANCE}" in run.stderr
+    assert next(iter(printed)) == "warnings" and printed["warnings"][0].startswith(CHANCE)
     ids = np.array([AutoTokenizer.from_pretrained(source)(TEXT).input_ids])
     expected = figures(
         torch_logits(AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), ids), mlx_logits(out, ids), ids
@@ -46,7 +66,9 @@ def test_eval_agrees_with_running_the_build_in_mlx(releases, tmp_path, out, cli,
 
 def test_several_builds_in_one_table_with_intervals(release, out, cli):
     convert(release, out, "8,4,2")
-    assert "Top-1 agreement" in cli("eval", out, "--source", release, "--max-tokens", 2000).stdout
+    printed = cli("eval", out, "--source", release, "--max-tokens", 2000).stdout
+    assert printed.startswith(f"Warning: {CHANCE}")
+    assert "Top-1 agreement" in printed and printed.endswith("Intervals are 95%.\n")
     results = [read_evaluation(out / f"{bits}bit").model_dump() for bits in (8, 4, 2)]
     assert (
         results[0]["kl_mean_interval"][1]
@@ -59,10 +81,81 @@ def test_several_builds_in_one_table_with_intervals(release, out, cli):
 
 def test_another_source_is_refused(release, out):
     convert(release, out)
-    tuned = "model.layers.1.self_attn.o_proj.weight_scale_inv"
-    tiny.edit_tensors(release, lambda tensors: tensors | {tuned: tensors[tuned] * 1.01})
+    copy = shutil.copytree(release, release.with_name("renamed"))
+    tiny.fine_tune(release)
     with pytest.raises(OrcaError, match="not made from this source"):
-        evaluate(out, release)
+        evaluate(out, release, **QUICK)
+    assert read_evaluation(out) is None
+    (result,) = evaluate(out, copy, **QUICK)
+    assert read_evaluation(out).kl_mean == result["kl_mean"]
+
+
+def test_a_build_of_format_1_gets_its_stored_figures_again(stored):
+    before = read_evaluation(stored / "build").model_dump()
+    (result,) = evaluate(stored / "build", stored / "source", **QUICK | {"max_tokens": before["text"]["tokens"]})
+    assert (result["text"], result["dtype"]) == (before["text"], before["dtype"])
+    for key in before.keys() - {"format", "text", "dtype"}:
+        assert result[key] == pytest.approx(before[key], rel=5e-3), key
+    assert result == {"build": str(stored / "build"), "warnings": []} | read_evaluation(stored / "build").model_dump()
+
+
+def test_a_build_of_format_1_refuses_a_fine_tune_of_a_middle_layer(stored):
+    tiny.fine_tune(stored / "source", "model.layers.1.mlp.up_proj.weight")
+    with pytest.raises(OrcaError, match="not made from this source"):
+        evaluate(stored / "build", stored / "source", **QUICK)
+
+
+def test_a_damaged_source_is_refused_for_another_tools_build(release, out):
+    convert(release, out)
+    (out / "orcasaq.json").unlink()
+    shard = release / "model.safetensors"
+    data = shard.read_bytes()
+    shard.write_bytes(data[: len(data) * 7 // 10].ljust(len(data), b"\0"))
+    with pytest.raises(OrcaError, match="zero"):
+        evaluate(out, release, **QUICK)
+
+
+def test_no_builds_and_the_calibration_text_are_refused(stored, tmp_path, out):
+    with pytest.raises(OrcaError, match="at least one build"):
+        evaluate([], stored / "source")
+    (tmp_path / "text.txt").write_text(TEXT)
+    convert(stored / "source", out, rounding="calibrated", calib=tmp_path / "text.txt", device="cpu")
+    with pytest.raises(OrcaError, match="calibrated on this same text"):
+        evaluate(out, stored / "source", tmp_path / "text.txt", **QUICK)
+
+
+@pytest.mark.parametrize(("windows", "has_intervals"), [(4, False), (5, True)])
+def test_intervals_need_five_windows(stored, windows, has_intervals):
+    (result,) = evaluate(stored / "build", stored / "source", **QUICK | {"max_tokens": 256 * windows})
+    assert [result[key] is not None for key in INTERVALS] == [has_intervals] * 4
+
+
+def test_the_table_says_when_the_text_was_too_short(stored, cli):
+    run = cli("eval", stored / "build", "--source", stored / "source", "--max-tokens", 256)
+    assert "The text was too short for intervals" in run.stdout
+    assert "[" not in run.stdout and "Warning" not in run.stdout + run.stderr
+
+
+def test_padding_changes_no_measurement(stored):
+    runner = Runner.open(stored / "source", "cpu")
+    build = built_candidate(runner, BuildReader(stored / "build"))
+    windows = [texts.Window(list(range(60, 90))), texts.Window(list(range(100, 110)), first_scored=4)]
+    (padded,) = measure(runner, [build], texts.make_batches(windows, width=40))
+    (bare,) = measure(runner, [build], [texts.make_batches([window])[0] for window in windows])
+    assert [len(nll) for nll in padded.nll] == [29, 6]
+    assert [len(kl) for kl in padded.kl] == [len(agrees) for agrees in padded.agrees] == [30, 10]
+    assert padded.divergence == pytest.approx(bare.divergence, rel=1e-4)
+    assert padded.perplexity == pytest.approx(bare.perplexity, rel=1e-4)
+
+
+def test_importing_the_bridge_loads_no_torch_and_leaves_logging_alone():
+    code = """
+import logging, sys
+from firefly_bridge import audit, evaluate
+assert not {"torch", "transformers"} & set(sys.modules)
+assert not logging.getLogger("torchao").filters and not logging.getLogger().handlers
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(
@@ -108,3 +201,13 @@ def test_windows_come_from_all_over_a_file(releases):
     corpus = texts.Corpus("file", "", [f"{n:03}" + "." * 20 for n in range(19)])
     starts = [int(tokenizer.decode(window.ids[:3])) for window in texts.cut_windows(corpus, tokenizer, 8, 80)]
     assert starts == [0, 1, 3, 5, 7, 9, 11, 13, 15, 17]
+
+
+@pytest.mark.parametrize(
+    ("left", "ids", "scored"),
+    [(False, [7, 8, 9, 1, 1], [0, 0, 1, 0, 0]), (True, [1, 1, 7, 8, 9], [0, 0, 0, 0, 1])],
+)
+def test_padding_on_either_side(left, ids, scored):
+    (batch,) = texts.make_batches([texts.Window([7, 8, 9], first_scored=2)], pad=1, width=5, left=left)
+    assert batch.ids.tolist() == [ids] and batch.scored.tolist() == [scored]
+    assert batch.attended.tolist() == batch.mask.tolist() == [[token != 1 for token in ids]]

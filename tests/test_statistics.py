@@ -1,0 +1,100 @@
+"""The bootstrap and the knapsack, against oracles."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from firefly_bridge.auditing.allocate import smooth
+from firefly_bridge.auditing.knapsack import Item, solve_knapsack
+from firefly_bridge.auditing.units import Unit
+from firefly_bridge.auditing.verdicts import judge
+from firefly_bridge.bootstrap import estimate_mean, estimate_percentile
+
+
+def uneven_windows(count=60):
+    """Tokens in a window are alike, and long windows differ from short ones, so wrong weights would show."""
+    random = np.random.default_rng(1)
+    lengths = random.integers(2, 60, count)
+    return [random.normal(random.normal(length / 20), 0.3, length) for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("estimate", "statistic"),
+    [
+        (estimate_mean, np.mean),
+        (lambda windows: estimate_percentile(windows, 70), lambda tokens: np.percentile(tokens, 70)),
+    ],
+)
+def test_intervals_agree_with_scipy(estimate, statistic):
+    windows = uneven_windows()
+
+    def of_windows(numbers):
+        return statistic(np.concatenate([windows[number] for number in numbers]))
+
+    numbers = np.arange(len(windows))
+    oracle = stats.bootstrap((numbers,), of_windows, n_resamples=4000, method="percentile", random_state=2)
+    low, high = oracle.confidence_interval
+    found = estimate(windows)
+    assert found.value == pytest.approx(of_windows(numbers))
+    assert found.interval == pytest.approx([low, high], abs=0.05 * (high - low))
+
+
+def test_an_interval_is_as_wide_as_the_normal_one_at_95_percent():
+    means = np.random.default_rng(3).normal(5, 2, 400)
+    low, high = estimate_mean([np.full(10, mean) for mean in means]).interval
+    assert high - low == pytest.approx(2 * 1.96 * means.std() / 20, rel=0.06)
+
+
+def test_differences_are_paired():
+    windows = uneven_windows()
+    before = estimate_mean(windows)
+    after = estimate_mean([0.99 * window for window in windows])
+    assert (before - after).interval == pytest.approx((before / 100).interval)
+    assert judge(before - after) == "supported"
+    assert judge(after - before) == "contradicted"
+    assert judge(before - before) == "inconclusive"
+    assert judge(estimate_mean([window - before.value for window in windows])) == "inconclusive"
+
+
+def test_too_few_windows_or_identical_ones_give_no_interval():
+    assert estimate_mean(uneven_windows(4)).interval is None
+    assert estimate_mean(uneven_windows(5)).interval is not None
+    assert estimate_mean([np.ones(length) for length in range(2, 20)]).interval is None
+    assert estimate_mean([np.full(length, 0.1) for length in range(2, 20)]).interval is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_knapsack_agrees_with_brute_force(seed):
+    random = np.random.default_rng(seed)
+    groups = []
+    for count in random.integers(1, 6, 5):
+        sizes = 1000 * random.integers(1, 50, count)
+        costs = 10 ** random.uniform(-7, -5) * random.uniform(0.5, 1.5, count) / sizes  # As small as a unit's KL.
+        groups.append([Item(int(size), cost) for size, cost in zip(sizes, costs)])
+
+    def total(items):
+        return Item(sum(item.size for item in items), sum(item.cost for item in items))
+
+    every_choice = [total(items) for items in product(*groups)]
+    budget = every_choice[random.integers(len(every_choice))].size + 1
+    least_cost = min(choice.cost for choice in every_choice if choice.size <= budget)
+    found = total([group[place] for group, place in zip(groups, solve_knapsack(groups, budget))])
+    assert found.size <= budget
+    assert found.cost == pytest.approx(least_cost, rel=2e-4, abs=0)
+
+
+def test_the_knapsack_never_overspends_by_a_byte():
+    giga = 10**9
+    groups = [[Item(50 * giga, 1.0), Item(40 * giga, 2.0)], [Item(7 * giga, 1.0)]]
+    assert solve_knapsack(groups, 58 * giga) == [0, 0]
+    assert solve_knapsack(groups, 57 * giga - 1) == [1, 0]
+    assert solve_knapsack(groups, 47 * giga) == [1, 0]
+    assert solve_knapsack(groups, 47 * giga - 1) is None
+    assert solve_knapsack(groups, 0) is None
+
+
+def test_a_unit_is_pulled_a_fifth_of_the_way_to_its_roles_mean_for_each_layer():
+    measured = {Unit("down", range(2), ()): 2.0, Unit("down", range(2, 3), ()): 5.0, Unit("up", range(1), ()): 9.0}
+    assert list(smooth(measured).values()) == pytest.approx([2.8, 4.6, 9.0])
