@@ -150,6 +150,15 @@ def test_torchao_schemes_reach_routed_experts(releases, out, scheme, device):
     assert all(unit["divergence"] > 1e-4 for unit in report["units"] if unit["role"] != "other")
 
 
+def test_a_scheme_saves_all_of_its_kl_for_the_bytes_of_16_bit_weights(out):
+    report = audit(TRAINED, out, scheme="int8wo", **QUICK | {"max_tokens": 64})
+    down = next(row for row in report["roles"] if row["role"] == "down")
+    # Three matrices of 32 rows. Each row gains a byte a weight, and loses a few bytes of scale and zero point.
+    assert 3 * 32 * (32 - 8) <= down["bytes_spent"] < 3 * 32 * 32
+    assert down["kl_saved_per_gb"] == pytest.approx(down["kl"] * 1e9 / down["bytes_spent"])
+    assert report["frontier"] == [] and report["measured_at"] == "int8wo"
+
+
 def test_every_planned_unit_has_a_score_or_a_reason(release, out):
     def starve_an_expert_and_add_a_stray(tensors):
         tensors["model.layers.1.mlp.gate.e_score_correction_bias"][5] = -100

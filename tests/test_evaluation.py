@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -192,6 +193,18 @@ def test_the_built_in_texts_share_nothing():
         "\n".join(texts.read_corpus(path).samples) for path in (texts.CALIBRATION, texts.EVALUATION)
     )
     assert not any(evaluation[n : n + 80] in calibration for n in range(0, len(evaluation) - 80, 40))
+
+
+def test_every_window_opens_with_bos_if_the_tokenizer_adds_one():
+    class Digits:
+        bos_token_id = 0
+
+        def __call__(self, text, add_special_tokens=True):
+            opening = [0] if add_special_tokens else []
+            return SimpleNamespace(input_ids=opening + list(map(int, text)))
+
+    windows = texts.cut_windows(texts.Corpus("file", "", ["12345678"]), Digits(), length=4, max_tokens=10)
+    assert [window.ids for window in windows] == [[0, 1, 2, 3], [0, 4, 5, 6], [0, 7]]
 
 
 def test_windows_come_from_all_over_a_file(releases):

@@ -7,7 +7,9 @@ import pytest
 from scipy import stats
 
 from firefly_bridge.auditing.allocate import smooth
+from firefly_bridge.auditing.fitting import Contender, Fit
 from firefly_bridge.auditing.knapsack import Item, solve_knapsack
+from firefly_bridge.auditing.ledger import Score
 from firefly_bridge.auditing.units import Unit
 from firefly_bridge.auditing.verdicts import judge
 from firefly_bridge.bootstrap import estimate_mean, estimate_percentile
@@ -56,6 +58,14 @@ def test_differences_are_paired():
     assert judge(after - before) == "contradicted"
     assert judge(before - before) == "inconclusive"
     assert judge(estimate_mean([window - before.value for window in windows])) == "inconclusive"
+
+
+@pytest.mark.parametrize(("fitted_kl", "wins"), [([1, 8, 1, 8, 1, 8], False), ([4, 4.9, 4, 4.9, 4, 4.9], True)])
+def test_a_fit_wins_only_beyond_noise(fitted_kl, wins):
+    def contender(kind, kl_by_window):
+        return Contender(kind, None, Score(estimate_mean([np.full(8, kl) for kl in kl_by_window]), 0.0))
+
+    assert Fit([], contender("prior", [5] * 6), contender("fitted", fitted_kl)).wins == wins
 
 
 def test_too_few_windows_or_identical_ones_give_no_interval():
