@@ -6,11 +6,13 @@ import json
 import os
 import re
 import sys
+import traceback
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_test"
+SIGNATURE = "s1gnature"  # In every storage URL. It lets its holder write there.
 REPO = r"([\w.-]+/[\w.-]+)"
 
 
@@ -20,16 +22,29 @@ def use_environment(variables):
     os.environ.update(variables)
 
 
+def printed_failure(function, *arguments):
+    """A call's error as Python prints it, with its chain, which is lost on the way out of a worker process."""
+    try:
+        function(*arguments)
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
 def is_large(path):
     return path.endswith((".safetensors", ".png"))
 
 
 def oid(path, data):
-    return (hashlib.sha256(data) if is_large(path) else hashlib.sha1(b"blob %d\0%b" % (len(data), data))).hexdigest()
+    if is_large(path):
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
 
 
 @dataclass
 class Repo:
+    """Its files at the last commit, by path."""
+
     files: dict = field(default_factory=dict)
     private: bool = True
     commits: int = 0
@@ -40,6 +55,8 @@ class Repo:
 
 
 class Hub(ThreadingHTTPServer):
+    """Repos in memory. `env` points a new process at them."""
+
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -56,11 +73,16 @@ class Hub(ThreadingHTTPServer):
         self.reset()
 
     def reset(self):
-        self.repos, self.objects, self.requests, self.received = {}, {}, [], []
+        self.repos = {}
+        self.objects = {}  # Large files, by SHA-256.
+        self.requests = []
+        self.received = []  # The SHA-256 of each large file that was sent.
         self.before = {}  # By route: a function that runs first, and may return a reply to send in its place.
 
 
 class Handler(BaseHTTPRequestHandler):
+    """One method for each route. It returns the status, the body and any headers."""
+
     ROUTES = {
         "POST /api/validate-yaml": "validate",
         "POST /api/repos/create": "create",
@@ -120,22 +142,20 @@ class Handler(BaseHTTPRequestHandler):
 
     def preupload(self, name):
         held = self.server.repos[name].files
-        files = [
-            {
-                "path": path,
-                "uploadMode": "lfs" if is_large(path) else "regular",
-                "shouldIgnore": False,
-                "oid": oid(path, held[path]) if path in held else None,
-            }
-            for path in (file["path"] for file in json.loads(self.body)["files"])
-        ]
+        files = []
+        for file in json.loads(self.body)["files"]:
+            path = file["path"]
+            mode = "lfs" if is_large(path) else "regular"
+            held_oid = oid(path, held[path]) if path in held else None
+            files.append({"path": path, "uploadMode": mode, "shouldIgnore": False, "oid": held_oid})
         return 200, {"files": files}
 
     def batch(self, name):
         objects = json.loads(self.body)["objects"]
         for item in objects:
             if item["oid"] not in self.server.objects:
-                item["actions"] = {"upload": {"href": f"{self.server.url}/storage/{item['oid']}"}}
+                signed_url = f"{self.server.url}/storage/{item['oid']}?Expires=1&Signature={SIGNATURE}"
+                item["actions"] = {"upload": {"href": signed_url}}
         return 200, {"objects": objects}
 
     def store(self, digest):
@@ -147,7 +167,8 @@ class Handler(BaseHTTPRequestHandler):
         repo = self.server.repos[name]
         files = dict(repo.files)
         for line in map(json.loads, self.body.splitlines()):
-            kind, value = line["key"], line["value"]
+            kind = line["key"]
+            value = line["value"]
             if kind == "header":
                 if value.get("parentCommit", repo.sha) != repo.sha:
                     return 412, {"error": "A commit has happened since"}
@@ -157,7 +178,8 @@ class Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = self.server.objects[value["oid"]]
             else:
                 files[value["path"]] = base64.b64decode(value["content"])
-        repo.files, repo.commits = files, repo.commits + 1
+        repo.files = files
+        repo.commits += 1
         return 200, {"commitUrl": f"{self.server.url}/{name}/commit/{repo.sha}", "commitOid": repo.sha}
 
     def log_message(self, *_):

@@ -2,31 +2,37 @@
 
 import json
 import multiprocessing
+import os
 import shlex
 import shutil
 import subprocess
 import sys
 import threading
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
 from helpers import contents, convert, write_policy
-from hub_server import TOKEN, Hub, Repo, use_environment
+from hub_server import SIGNATURE, TOKEN, Hub, Repo, printed_failure, use_environment
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 import orcasaq
 from orcasaq import OrcaError
-from orcasaq.artifact.manifest import Manifest
+from orcasaq.artifact.manifest import FileRecord, Manifest, crc_text, read_manifest
 from orcasaq.cli.app import app
-from orcasaq.publishing.builds import read_finished
+from orcasaq.plots import frontier_plot
+from orcasaq.publishing.builds import read_local_build
 from orcasaq.publishing.card import write_card
 from orcasaq.publishing.targets import Target
 
+STORED = Path(__file__).with_name("stored")
+PLOT = "orcasaq-eval.png"
+EVALS_OWN_PLOT = b"\x89PNG of whatever was evaluated together"
 SHA = "c0ffee" + "0" * 34
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 RESULTS = {
@@ -45,6 +51,8 @@ RESULTS = {
     "top1": 0.912,
     "top1_interval": [0.9, 0.925],
 }
+SERIES = "built-in, 4,096 tokens\nsource perplexity 8.000"
+NO_INTERVALS = {key: None for key in RESULTS if key.endswith("_interval")}
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +90,7 @@ def built(releases, tmp_path_factory):
     (source / "LICENSE").write_text("Terms")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("orcasaq.planning.plan.SHARD_BYTES", 200_000)
-        convert(source, root / "out", "4,2")
+        convert(source, root / "out", "4,2", runtime_check=True)  # Or every publish would start a probe.
     return root / "out"
 
 
@@ -97,7 +105,7 @@ def local(releases, tmp_path_factory):
     out = tmp_path_factory.mktemp("local")
     source = shutil.copytree(releases(), tmp_path_factory.mktemp("tuned") / "source")
     tiny.fine_tune(source)
-    convert(source, out)
+    convert(source, out, runtime_check=True)
     return out
 
 
@@ -108,7 +116,29 @@ def manifest_of(folder):
 def evaluate(folder, **changes):
     results = RESULTS | {"manifest_crc32": manifest_of(folder)["crc32"]} | changes
     (folder / "orcasaq-eval.json").write_text(json.dumps(results))
-    (folder / "orcasaq-eval.png").write_bytes(b"\x89PNG")
+    (folder / PLOT).write_bytes(EVALS_OWN_PLOT)
+
+
+def edit_manifest(folder, **changes):
+    manifest = Manifest(**dict(read_manifest(folder)) | changes)
+    (folder / "orcasaq.json").write_bytes(manifest.to_bytes())
+
+
+def edit_config(folder, **changes):
+    """As if the build had been made so: it still verifies."""
+    tiny.edit_config(folder, **changes)
+    data = (folder / "config.json").read_bytes()
+    record = FileRecord(bytes=len(data), crc32=crc_text(zlib.crc32(data)))
+    edit_manifest(folder, files=read_manifest(folder).files | {"config.json": record})
+
+
+def point(folder, kl):
+    manifest = read_manifest(folder)
+    return (manifest.summary.tensor_bytes, kl, manifest.label)
+
+
+def without_plots(files):
+    return {name: data for name, data in files.items() if not name.endswith(".png")}
 
 
 def uploaded(repo):
@@ -124,11 +154,9 @@ def code_blocks(card, language):
 
 
 def card_with(folder, **changes):
-    build = read_finished(folder)
-    target = Target(
-        "me/tiny-4bit", (replace(build, manifest=Manifest(**dict(build.manifest) | changes)),), in_folders=False
-    )
-    return write_card(target, [target], [], None)
+    manifest = Manifest(**dict(read_manifest(folder)) | changes)
+    target = Target("me/tiny-4bit", (read_local_build(folder, manifest),), in_folders=False)
+    return ModelCard(write_card(target, [target], [], None).text)
 
 
 def test_each_width_gets_a_private_repo_of_its_own_files(hub, built, widths, cli):
@@ -146,11 +174,12 @@ def test_each_width_gets_a_private_repo_of_its_own_files(hub, built, widths, cli
     assert contents(widths) == before
 
 
-def test_dry_run_lists_what_is_uploaded_without_a_request(hub, built, publish, cli):
-    printed = cli("publish", built, "--repo", "me/tiny", "--dry-run", env=hub.env | {"HF_TOKEN": ""}).stdout
-    planned = publish(built, dry_run=True)["repos"]
+def test_dry_run_lists_what_is_uploaded_without_a_request(hub, widths, publish, cli):
+    evaluate(widths / "4bit")
+    printed = cli("publish", widths, "--repo", "me/tiny", "--dry-run", env=hub.env | {"HF_TOKEN": ""}).stdout
+    planned = publish(widths, dry_run=True)["repos"]
     assert not hub.requests
-    publish(built)
+    publish(widths)
     for entry in planned:
         files = hub.repos[entry["repo"]].files
         assert entry["files"] == {name: len(data) for name, data in files.items() if name != ".gitattributes"}
@@ -162,7 +191,8 @@ def test_card_describes_the_build(hub, widths, publish):
     evaluate(widths / "4bit")
     evaluate(widths / "2bit", manifest_crc32="of another build")
     publish(widths)
-    card, summary = card_of(hub.repos["me/tiny-4bit"]), manifest_of(widths / "4bit")["summary"]
+    card = card_of(hub.repos["me/tiny-4bit"])
+    summary = manifest_of(widths / "4bit")["summary"]
     assert card.data.to_dict() == {
         "base_model": "acme/tiny",
         "base_model_relation": "quantized",
@@ -179,6 +209,7 @@ def test_card_describes_the_build(hub, widths, publish):
         "| routed.down | 5 | 64 |",
         "| 4-bit | built-in, 4,096 tokens | 8.000 | 8.200 | +2.50% (-1.00% to +6.00%) | 0.0312 (0.03 to 0.033) "
         "| 0.45 (0.4 to 0.52) | 91.2% (90.0% to 92.5%) |\n\nNot measured: 2-bit.",
+        "`orcasaq eval`, with 95% intervals in brackets.",
         "](orcasaq-eval.png)",
     ):
         assert expected in card.text
@@ -186,9 +217,8 @@ def test_card_describes_the_build(hub, widths, publish):
         "pip install mlx-lm\nmlx_lm.generate --model me/tiny-4bit --prompt Hello\n",
         f"orcasaq convert acme/tiny --revision {SHA} --out 4bit --bits 4 --policy orcasaq --rounding search\n",
     ]
-    assert uploaded(hub.repos["me/tiny-4bit"]) == contents(widths / "4bit")
-    assert not any("eval" in name for name in hub.repos["me/tiny-2bit"].files)
-    assert ".png" not in card_of(hub.repos["me/tiny-2bit"]).text
+    assert without_plots(uploaded(hub.repos["me/tiny-4bit"])) == without_plots(contents(widths / "4bit"))
+    assert "orcasaq-eval.json" not in hub.repos["me/tiny-2bit"].files
 
 
 def test_local_source_has_no_base_model_unless_given(local, publish):
@@ -259,16 +289,16 @@ def test_folders_keep_the_widths_that_are_not_replaced(hub, widths, publish):
     evaluate(widths / "2bit")
     publish(widths, layout="folders")
     assert list(hub.repos) == ["me/tiny"]
-    assert uploaded(hub.repos["me/tiny"]) == contents(widths)
+    assert without_plots(uploaded(hub.repos["me/tiny"])) == without_plots(contents(widths))
     for path in widths.glob("2bit/orcasaq-eval.*"):
         path.unlink()
     publish(widths / "2bit", layout="folders")
-    assert uploaded(hub.repos["me/tiny"]) == contents(widths)
+    assert without_plots(uploaded(hub.repos["me/tiny"])) == without_plots(contents(widths))
     card = card_of(hub.repos["me/tiny"])
     assert card.data.tags == ["mlx", "orcasaq", "4-bit", "2-bit"]
-    for expected in ("| 4-bit | `4bit/` |", "| 4-bit | built-in", "Not measured: 2-bit.", "](4bit/orcasaq-eval.png)"):
+    for expected in ("| 4-bit | `4bit/` |", "| 4-bit | built-in", "Not measured: 2-bit.", "](orcasaq-eval.png)"):
         assert expected in card.text
-    assert "--include '2bit/*' --local-dir tiny\nmlx_lm.generate --model tiny/2bit " in card.text
+    assert "--include '4bit/*' --local-dir tiny\nmlx_lm.generate --model tiny/4bit " in card.text
 
 
 def test_interrupted_upload_resumes_and_shows_nothing_until_whole(hub, built, local, publish):
@@ -392,6 +422,218 @@ def test_bad_arguments(local, publish, options, message):
 def test_hub_failures_are_one_line(hub, local, cli, env, message):
     (line,) = cli("publish", local, "--repo", "me/tiny", env=hub.env | env, code=1).stderr.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_one_width_without_a_tokenizer_stops_every_upload(hub, widths, publish, dry_run):
+    files = read_manifest(widths / "2bit").files
+    del files["tokenizer.json"]  # The file stays in the folder, but wouldn't be uploaded.
+    edit_manifest(widths / "2bit", files=files)
+    with pytest.raises(OrcaError, match="2bit was made without a tokenizer"):
+        publish(widths, dry_run=dry_run)
+    assert not hub.requests
+
+
+def test_a_stored_build_of_format_1_is_published(hub, publish):
+    build = STORED / "measured/build"
+    (result,) = publish(build)["repos"]
+    repo = hub.repos["me/tiny-4bit"]
+    plot = frontier_plot({"built-in, 2,048 tokens\nsource perplexity 18.721": [point(build, 0.006497442730463376)]})
+    assert uploaded(repo) == contents(build) | {PLOT: plot}
+    assert result == {
+        "repo": "me/tiny-4bit",
+        "url": f"{hub.url}/me/tiny-4bit",
+        "public": False,
+        "files": {name: len(data) for name, data in repo.files.items() if name != ".gitattributes"},
+        "deleted": [],
+        "commit": repo.sha,
+        "card": repo.files["README.md"].decode(),
+    }
+
+
+def test_an_unchecked_build_is_tried_with_its_own_familys_runtimes(widths, publish):
+    edit_manifest(widths / "4bit", runtime=None, family={"runtimes": ["mlx-vlm"]})
+    result = publish(widths / "4bit", dry_run=True)
+    card = ModelCard(result["repos"][0]["card"])
+    assert code_blocks(card, "sh")[0] == "pip install mlx-vlm\nmlx_vlm.generate --model me/tiny-4bit --prompt Hello\n"
+    assert "No runtime" not in card.text
+    assert result["notes"] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "unheard_of"}, "Loading is unchecked: mlx-lm can't set up this model"),
+        ({"num_hidden_layers": 1}, "mlx-lm would not load this build"),
+    ],
+)
+def test_a_build_that_no_runtime_loads_gets_no_command(widths, publish, config, reason):
+    edit_config(widths / "4bit", **config)
+    edit_manifest(widths / "4bit", format=1, runtime="mlx-lm", family={"runtimes": ["mlx-lm"]})  # Named, never tried.
+    result = publish(widths, dry_run=True)
+    unloaded, loaded = (repo["card"] for repo in result["repos"])
+    assert "## Run it\n\nNo runtime was seen to load these weights: 4-bit.\n\n##" in unloaded
+    assert "generate" not in unloaded
+    assert reason not in unloaded
+    assert "mlx_lm.generate --model me/tiny-2bit" in loaded
+    assert "No runtime" not in loaded
+    (note,) = result["notes"]
+    assert note.startswith(f"The card gives no command to run the 4-bit build. {reason}")
+
+
+def test_a_kept_width_stays_unchecked(hub, widths, publish):
+    publish(widths, layout="folders")
+    repo = hub.repos["me/tiny"]
+    edit_manifest(widths / "4bit", runtime=None)
+    repo.files["4bit/orcasaq.json"] = (widths / "4bit/orcasaq.json").read_bytes()
+    (note,) = publish(widths / "2bit", layout="folders")["notes"]
+    assert "no command to run the 4-bit build that stays in me/tiny" in note
+    assert "--model tiny/2bit " in card_of(repo).text
+    assert "No runtime was seen to load these weights: 4-bit." in card_of(repo).text
+
+
+# Each describes a vocabulary of 320, for which chance starts at a perplexity of 160.
+VOCABULARIES = {
+    "declared": {},
+    "in text_config": {"vocab_size": 100_000, "text_config": {"vocab_size": 320}},
+    "only in the embedding": {"vocab_size": None},
+}
+
+
+@pytest.mark.parametrize("config", VOCABULARIES.values(), ids=VOCABULARIES)
+def test_figures_against_a_guessing_source_are_withheld(hub, widths, publish, config):
+    for name, source_perplexity in (("4bit", 160.0), ("2bit", 159.0)):
+        edit_config(widths / name, **config)
+        evaluate(widths / name, source_perplexity=source_perplexity, format=1)
+    reason = "the source predicts no better than chance (perplexity 160, with a vocabulary of 320)."
+    notes = publish(widths, layout="folders")["notes"]
+    assert notes == [f"The 4-bit build's evaluation is left off the card and isn't uploaded: {reason}"]
+    repo = hub.repos["me/tiny"]
+    assert sorted(name for name in repo.files if "eval" in name) == ["2bit/orcasaq-eval.json", PLOT]
+    assert "| 2-bit | built-in, 4,096 tokens | 159.000 |" in card_of(repo).text
+    assert "Not measured: 4-bit." in card_of(repo).text
+    series = "built-in, 4,096 tokens\nsource perplexity 159.000"
+    assert repo.files[PLOT] == frontier_plot({series: [point(widths / "2bit", 0.0312)]})
+
+    repo.files["4bit/orcasaq-eval.json"] = (widths / "4bit/orcasaq-eval.json").read_bytes()  # As 0.1 uploaded it.
+    notes = publish(widths / "2bit", layout="folders")["notes"]
+    assert notes == [f"The evaluation of the 4-bit build that stays in me/tiny is left off the card: {reason}"]
+    assert repo.commits == 1
+    assert publish(widths / "4bit", layout="folders")["repos"][0]["deleted"] == ["4bit/orcasaq-eval.json"]
+
+
+def test_figures_are_withheld_if_the_vocabulary_is_unknown(hub, widths, publish):
+    evaluate(widths / "4bit")
+    publish(widths, layout="folders")
+    repo = hub.repos["me/tiny"]
+    del repo.files["4bit/config.json"], repo.files["4bit/model.safetensors.index.json"]
+    (note,) = publish(widths / "2bit", layout="folders")["notes"]
+    assert "the size of its vocabulary is unknown" in note
+    assert "Not measured: 4-bit, 2-bit." in card_of(repo).text
+    assert PLOT not in repo.files
+
+
+@pytest.mark.parametrize("results", [NO_INTERVALS, {"format": 1}], ids=["none", "false ones in format 1"])
+def test_a_short_text_gives_no_intervals(widths, publish, results):
+    evaluate(widths / "4bit", text={"name": "short.txt", "tokens": 256}, **results)
+    card = publish(widths, dry_run=True)["repos"][0]["card"]
+    assert "| 4-bit | short.txt, 256 tokens | 8.000 | 8.200 | +2.50% | 0.0312 | 0.45 | 91.2% |" in card
+    assert "interval" not in card
+    evaluate(widths / "2bit")
+    card = publish(widths, dry_run=True)["repos"][0]["card"]
+    assert "with 95% intervals" in card
+    assert "too little text to say how precise the figures are: 4-bit." in card
+
+
+def test_the_plot_shows_the_builds_that_the_card_lists(hub, widths, publish):
+    evaluate(widths / "4bit")
+    evaluate(widths / "2bit", kl_mean=0.9)
+    points = [point(widths / "4bit", 0.0312), point(widths / "2bit", 0.9)]
+    alone = frontier_plot({SERIES: points[:1]})
+    together = frontier_plot({SERIES: points})
+    assert alone != together
+    before = contents(widths)
+
+    publish(widths / "4bit")
+    assert hub.repos["me/tiny-4bit"].files[PLOT] == alone
+    publish(widths)
+    assert [repo.files[PLOT] for repo in hub.repos.values()] == [together] * 2
+    publish(widths / "4bit", layout="folders")
+    assert hub.repos["me/tiny"].files[PLOT] == alone
+    publish(widths / "2bit", layout="folders")
+    assert hub.repos["me/tiny"].files[PLOT] == together
+    assert contents(widths) == before
+
+
+@pytest.mark.parametrize(
+    ("results", "series"),
+    [
+        ({"text": {"name": "code.txt", "tokens": 4096}}, "code.txt, 4,096 tokens\nsource perplexity 8.000"),
+        ({"text": {"name": "built-in", "tokens": 2048}}, "built-in, 2,048 tokens\nsource perplexity 8.000"),
+        ({"source_perplexity": 9.0}, "built-in, 4,096 tokens\nsource perplexity 9.000"),
+    ],
+)
+def test_points_from_different_texts_are_not_joined(hub, widths, publish, results, series):
+    evaluate(widths / "4bit")
+    evaluate(widths / "2bit", kl_mean=0.9, **results)
+    publish(widths, layout="folders")
+    expected = {SERIES: [point(widths / "4bit", 0.0312)], series: [point(widths / "2bit", 0.9)]}
+    assert hub.repos["me/tiny"].files[PLOT] == frontier_plot(expected)
+
+
+def test_old_plots_are_deleted_and_republishing_makes_no_commit(hub, widths, publish, cli):
+    evaluate(widths / "4bit")
+    evaluate(widths / "2bit", kl_mean=0.9)
+    publish(widths, layout="folders")
+    repo = hub.repos["me/tiny"]
+    old_plots = [f"2bit/{PLOT}", f"4bit/{PLOT}"]
+    repo.files |= dict.fromkeys(old_plots, EVALS_OWN_PLOT)
+    assert publish(widths / "2bit", layout="folders")["repos"][0]["deleted"] == old_plots
+    assert [name for name in repo.files if name.endswith(".png")] == [PLOT]
+    hub.received.clear()
+    publish(widths / "4bit", layout="folders")
+    cli("publish", widths, "--repo", "me/tiny", "--layout", "folders", env=hub.env)  # Draws in another process.
+    assert (repo.commits, hub.received) == (2, [])
+
+
+def test_without_the_audit_extra_there_are_figures_but_no_plot(hub, widths, publish):
+    evaluate(widths / "4bit")
+    publish(widths)
+    missing = ["matplotlib", "torch", "transformers", "scipy"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({missing})); from orcasaq.cli.app import main; main()"
+    command = [sys.executable, "-c", code, "publish", widths, "--repo", "me/tiny"]
+    printed = subprocess.run(command, env=os.environ | hub.env, capture_output=True, text=True, check=True).stdout
+    assert printed.count("The card has no plot, which needs matplotlib") == 1
+    assert printed.count("; deleted 1 of the earlier files") == 2
+    for repo in hub.repos.values():
+        assert PLOT not in repo.files
+        assert PLOT not in card_of(repo).text
+        assert "| 4-bit | built-in, 4,096 tokens |" in card_of(repo).text
+
+
+def test_a_refused_upload_keeps_its_signed_url_secret(hub, client, local):
+    hub.before["store"] = lambda _: (403, {})
+    printed = client.submit(printed_failure, orcasaq.publish, local, "me/tiny").result()
+    assert "OrcaError: can't publish me/tiny-4bit: 403 Forbidden" in printed
+    assert f"{hub.url}/storage/" in printed
+    assert SIGNATURE not in printed
+    assert "hf auth login" not in printed  # The Hub took the token; it was storage that refused.
+
+
+def test_a_retried_upload_keeps_its_signed_url_secret(hub, local, cli):
+    replies = iter([(500, {})])
+    hub.before["store"] = lambda _: next(replies, None)
+    printed = cli("publish", local, "--repo", "me/tiny", env=hub.env).stderr
+    assert f"HTTP Error 500 thrown while requesting PUT {hub.url}/storage/" in printed
+    assert SIGNATURE not in printed
+    assert uploaded(hub.repos["me/tiny-4bit"]) == contents(local)
+
+
+@pytest.mark.parametrize(("flags", "code"), [((), 1), (("--dry-run", "--json"), 0)])
+def test_an_endpoints_password_is_not_shown(hub, local, cli, flags, code):
+    env = hub.env | {"HF_ENDPOINT": hub.url.replace("//", "//me:passw0rd@")}
+    result = cli("publish", local, "--repo", "me/tiny", *flags, env=env, code=code)
+    assert "passw0rd" not in result.stdout + result.stderr
 
 
 def test_help_imports_nothing_heavy():

@@ -1,10 +1,13 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from . import options
 from .output import print_json, print_table, say, size
+
+if TYPE_CHECKING:
+    from ..publishing.results import PublishedRepo
 
 
 def publish(
@@ -22,19 +25,36 @@ def publish(
 ) -> None:
     """Verify builds and upload them to the Hub with a model card. After an interruption, run it again."""
     from .. import api
+    from ..publishing.results import Publication
 
     result = api.publish(out, repo, dry_run=dry_run, public=public, layout=layout, base_model=base_model)
     if as_json:
         print_json(result)
         return
-    for entry in result["repos"]:
-        files = entry["files"]
-        totals = f"{'public' if entry['public'] else 'private'}, {len(files):,} files, {size(sum(files.values()))}"
+    publication = Publication(**result)
+    for published in publication.repos:
         if dry_run:
-            say(f"Would publish {entry['repo']}: {totals}")
-            print_table(("File", "Size"), [(name, size(count)) for name, count in files.items()])
+            _print_planned(published)
         else:
-            deleted = f"; deleted {len(entry['deleted']):,} of the earlier build's" if entry["deleted"] else ""
-            say(f"Published {entry['url']}: {totals}{deleted}")
-    for note in result["notes"]:
+            _print_uploaded(published)
+    for note in publication.notes:
         say(note)
+
+
+def _print_planned(published: "PublishedRepo") -> None:
+    say(f"Would publish {published.repo}: {_totals(published)}")
+    rows = [(name, size(count)) for name, count in published.files.items()]
+    print_table(("File", "Size"), rows)
+
+
+def _print_uploaded(published: "PublishedRepo") -> None:
+    line = f"Published {published.url}: {_totals(published)}"
+    if published.deleted:
+        line += f"; deleted {len(published.deleted):,} of the earlier files"
+    say(line)
+
+
+def _totals(published: "PublishedRepo") -> str:
+    visibility = "public" if published.public else "private"
+    total_bytes = sum(published.files.values())
+    return f"{visibility}, {len(published.files):,} files, {size(total_bytes)}"

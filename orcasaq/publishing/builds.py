@@ -1,51 +1,79 @@
-"""What publishing knows of a finished build."""
+"""The builds on this machine that are to be published."""
 
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
-from ..artifact.evaluation import EVALUATION, EVALUATION_PLOT, Evaluation, read_evaluation
-from ..artifact.manifest import MANIFEST, Manifest, SourceRecord, read_manifest
+from ..artifact.evaluation import EVALUATION, read_evaluation
+from ..artifact.manifest import MANIFEST, Manifest, read_manifest
 from ..artifact.naming import find_builds
+from ..artifact.reader import family_of
+from ..documents import parse_json
 from ..errors import OrcaError
+from ..planning.runtime_check import Loading, check_finished
+from ..source.checkpoint import CONFIG
+from ..source.folder import Folder
+from ..source.side_files import has_tokenizer
+from .chance import reason_to_withhold
+from .widths import Width
 
 
 @dataclass(frozen=True, eq=False)
-class Finished:
+class LocalBuild(Width):
+    """A width whose files are uploaded. Its folder is only ever read."""
+
     folder: Path
-    manifest: Manifest
-    evaluation: Evaluation | None
-    files: tuple[str, ...]
 
     @property
-    def bits(self) -> int:
-        return self.manifest.bits
-
-    @property
-    def source(self) -> SourceRecord:
-        return self.manifest.source
-
-    @property
-    def hub_source(self) -> str | None:
-        return self.source.name if "/" in self.source.name else None
+    def files(self) -> list[str]:
+        """Never the plot that `eval` left, which shows whatever else was evaluated with this build."""
+        names = [*self.manifest.files, MANIFEST]
+        if self.evaluation:
+            names.append(EVALUATION)
+        return names
 
 
-def read_finished(folder: Path) -> Finished:
+def find_publishable(out: str | Path) -> dict[Path, Manifest]:
+    """The builds in `out` by folder: one source, and each width once. It reads only manifests, so it refuses early."""
+    manifests = {}
+    for folder in find_builds(out):
+        manifests[folder] = _publishable_manifest(folder)
+    for first, second in combinations(manifests, 2):
+        if not manifests[first].source.is_same_release(manifests[second].source):
+            raise OrcaError(f"{first} and {second} have different sources: publish them one by one")
+        if manifests[first].name == manifests[second].name:
+            raise OrcaError(f"{first} and {second} are both {manifests[first].label}: publish them one by one")
+    return manifests
+
+
+def read_local_build(folder: Path, manifest: Manifest) -> LocalBuild:
+    """For a build that has been verified."""
+    notes = []
+    evaluation = read_evaluation(folder)
+    if evaluation and (reason := reason_to_withhold(evaluation, Folder(folder))):
+        evaluation = None
+        notes.append(f"The {manifest.label} build's evaluation is left off the card and isn't uploaded: {reason}.")
+    runtime = manifest.runtime
+    if runtime is None:
+        loading = _ask_runtimes(folder, manifest)
+        runtime = loading.runtime
+        if runtime is None:
+            notes.append(f"The card gives no command to run the {manifest.label} build. {loading.note}")
+    return LocalBuild(manifest, evaluation, runtime, tuple(notes), folder)
+
+
+def _publishable_manifest(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     if manifest is None:
         raise OrcaError(f"{folder} has no {MANIFEST}, so it is not a finished OrcaSAQ build")
-    files = [*manifest.files, MANIFEST]
-    if evaluation := read_evaluation(folder):
-        files += [name for name in (EVALUATION, EVALUATION_PLOT) if (folder / name).is_file()]
-    return Finished(folder, manifest, evaluation, tuple(files))
+    if not has_tokenizer(manifest.files):
+        raise OrcaError(
+            f"{folder} was made without a tokenizer, so nobody could run it. Add one to the source and convert it again"
+        )
+    return manifest
 
 
-def find_finished(out: str | Path) -> list[Finished]:
-    """The builds in OUT: one source, and each width once."""
-    builds = [read_finished(folder) for folder in find_builds(out)]
-    by_width: dict[int, Finished] = {}
-    for build in builds:
-        if not build.source.is_same_release(builds[0].source):
-            raise OrcaError(f"{builds[0].folder} and {build.folder} have different sources: publish them one by one")
-        if (first := by_width.setdefault(build.bits, build)) is not build:
-            raise OrcaError(f"{first.folder} and {build.folder} are both {build.bits}-bit: publish them one by one")
-    return builds
+def _ask_runtimes(folder: Path, manifest: Manifest) -> Loading:
+    path = folder / CONFIG
+    config = parse_json(path.read_bytes(), path)
+    return check_finished(folder, family_of(manifest, config["model_type"]))

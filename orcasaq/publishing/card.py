@@ -1,162 +1,114 @@
-"""The model card."""
+"""The model card: its metadata, its list of widths, and how to run one."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import yaml
-from huggingface_hub import ModelCard, ModelCardData
-from rich.filesize import decimal
+from huggingface_hub import ModelCardData
 
-from ..artifact.evaluation import EVALUATION_PLOT, Evaluation, Interval
-from ..planning.policy import built_in_policies, load_policy
-from .builds import Finished
-from .markdown import code_block, hub_link, table, text
+from ..artifact.evaluation import EVALUATION_PLOT
+from .markdown import code_block, file_size, hub_link, table, text
+from .quality import draw_plot, quality_section
+from .recipe import recipe_section
 from .targets import Target
+from .widths import Width, labels_of, widest_first
 
 CARD = "README.md"
 
 
-def write_card(target: Target, targets: list[Target], kept: list[Finished], base_model: str | None) -> ModelCard:
+@dataclass(frozen=True)
+class Card:
+    """A repo's front page, and the plot that it shows. Both are made when publishing, and exist only in memory."""
+
+    text: str
+    plot: bytes | None
+    notes: tuple[str, ...]
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        files = {CARD: self.text.encode()}
+        if self.plot:
+            files[EVALUATION_PLOT] = self.plot
+        return files
+
+
+def write_card(target: Target, targets: Sequence[Target], kept: Sequence[Width], base_model: str | None) -> Card:
     """`targets` are all the repos being published, and `kept` the widths that stay in this one."""
-    homes = {build: home for home in targets for build in home.builds} | dict.fromkeys(kept, target)
-    homes = dict(sorted(homes.items(), key=lambda item: -item[0].bits))
-    here, first = [build for build, home in homes.items() if home == target], target.builds[0]
+    homes: dict[Width, Target] = dict.fromkeys(kept, target)
+    for home in targets:
+        for build in home.builds:
+            homes[build] = home
+    # Nothing below asks which widths are new, so republishing one of them leaves the card as it is.
+    listed = widest_first(homes)
+    here = widest_first([*target.builds, *kept])
+
+    notes = []
+    try:
+        plot = draw_plot(listed)
+    except ModuleNotFoundError as error:
+        plot = None
+        notes.append(f"The card has no plot, which needs {error.name}: install OrcaSAQ with its `audit` extra.")
+
+    source = hub_link(base_model) if base_model else text(here[0].manifest.source.name)
+    blocks = [
+        _front_matter(here, base_model),
+        f"# {text(target.name)}",
+        f"An MLX conversion of {source}, quantized with OrcaSAQ.",
+    ]
+    blocks += _widths_section(listed, homes)
+    blocks += quality_section(listed, has_plot=plot is not None)
+    blocks += _running_section(target, here)
+    for width in here:
+        blocks += recipe_section(width)
+    return Card("\n\n".join(blocks) + "\n", plot, tuple(notes))
+
+
+def _front_matter(here: list[Width], base_model: str | None) -> str:
+    license_fields: dict[str, Any] = here[0].manifest.license
+    labels = [width.label for width in here]
     metadata = ModelCardData(
         base_model=base_model,
         base_model_relation="quantized" if base_model else None,
         library_name="mlx",
         pipeline_tag="text-generation",
-        tags=["mlx", "orcasaq", *(f"{build.bits}-bit" for build in here)],
-        **dict[str, Any](first.manifest.license),
+        tags=["mlx", "orcasaq", *labels],
+        **license_fields,
     )
-    model = hub_link(base_model) if base_model else text(first.source.name)
-    blocks = [
-        f"# {text(target.repo.partition('/')[2])}",
-        f"An MLX conversion of {model}, quantized with OrcaSAQ.",
-        *_widths(homes),
-        *_quality(list(homes)),
-        *_plot(target, [*target.builds, *kept]),
-        *_running(target, first),
-        *(block for build in here for block in _recipe(build)),
-    ]
-    return ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(blocks) + "\n")
+    return f"---\n{metadata.to_yaml()}\n---"
 
 
-def _widths(homes: dict[Finished, Target]) -> Iterator[str]:
+def _widths_section(listed: list[Width], homes: dict[Width, Target]) -> Iterator[str]:
     rows = []
-    for build, home in homes.items():
-        summary = build.manifest.summary
-        macs = summary.fits_mac_memory_gb
-        rows.append(
-            (
-                f"{build.bits}-bit",
-                f"`{home.prefix(build)}`" if home.in_folders else hub_link(home.repo),
-                decimal(summary.tensor_bytes, precision=2),
-                f"{summary.bits_per_weight:.2f}",
-                f"{min(macs)} GB" if macs else "fits no single Mac",
-            )
-        )
+    for width in listed:
+        home = homes[width]
+        summary = width.manifest.summary
+        where = f"`{home.prefix(width)}`" if home.in_folders else hub_link(home.repo)
+        memory = f"{min(summary.fits_mac_memory_gb)} GB" if summary.fits_mac_memory_gb else "fits no single Mac"
+        rows.append((width.label, where, file_size(summary.tensor_bytes), f"{summary.bits_per_weight:.2f}", memory))
     yield "## Widths"
     yield table(("Width", "Where", "Size", "Bits a weight", "Mac memory"), rows)
     yield "Mac memory is an estimate: the smallest Mac whose default GPU limit holds the weights and a short context."
 
 
-def _quality(builds: list[Finished]) -> Iterator[str]:
-    yield "## Quality"
-    if rows := [(f"{build.bits}-bit", *_results(build.evaluation)) for build in builds if build.evaluation]:
-        yield "Measured against the source by `orcasaq eval`, with 95% intervals in brackets."
-        headings = ("Text", "Source perplexity", "Perplexity", "Change", "Mean KL", "99th percentile KL", "Same top-1")
-        yield table(("Width", *headings), rows)
-    if unmeasured := [f"{build.bits}-bit" for build in builds if not build.evaluation]:
-        yield f"Not measured: {', '.join(unmeasured)}."
-
-
-def _results(result: Evaluation) -> tuple[str, ...]:
-    def estimate(value: float, interval: Interval, form: str) -> str:
-        if interval is None:
-            return f"{value:{form}}"
-        return f"{value:{form}} ({interval[0]:{form}} to {interval[1]:{form}})"
-
-    return (
-        f"{text(result.text.name)}, {result.text.tokens:,} tokens",
-        f"{result.source_perplexity:.3f}",
-        f"{result.perplexity:.3f}",
-        estimate(result.perplexity_change, result.perplexity_change_interval, "+.2%"),
-        estimate(result.kl_mean, result.kl_mean_interval, ".3g"),
-        estimate(result.kl_p99, result.kl_p99_interval, ".3g"),
-        estimate(result.top1, result.top1_interval, ".1%"),
-    )
-
-
-def _plot(target: Target, builds: list[Finished]) -> list[str]:
-    """The first that there is: widths evaluated together have the same plot."""
-    paths = [target.prefix(build) + EVALUATION_PLOT for build in builds if EVALUATION_PLOT in build.files]
-    return [f"![Size against KL divergence]({path})" for path in paths[:1]]
-
-
-def _running(target: Target, build: Finished) -> Iterator[str]:
-    runtime, model = build.manifest.runtime or "mlx-lm", target.repo
-    commands = [["pip", "install", runtime]]
-    if target.in_folders:  # The runtimes take a folder or a whole repo, never a folder in a repo.
-        folder = target.repo.partition("/")[2]
-        commands.append(["hf", "download", target.repo, "--include", f"{target.prefix(build)}*", "--local-dir", folder])
-        model = f"{folder}/{target.prefix(build)}".rstrip("/")
-    commands.append([f"{runtime.replace('-', '_')}.generate", "--model", model, "--prompt", "Hello"])
+def _running_section(target: Target, here: list[Width]) -> Iterator[str]:
     yield "## Run it"
-    yield code_block("sh", "\n".join(map(shlex.join, commands)))
+    for width in here:
+        if width.runtime:
+            yield code_block("sh", _run_commands(target, width, width.runtime))
+            break
+    unloaded = [width for width in here if not width.runtime]
+    if unloaded:
+        yield f"No runtime was seen to load these weights: {labels_of(unloaded)}."
 
 
-def _recipe(build: Finished) -> Iterator[str]:
-    manifest = build.manifest
-    policy, calibration = manifest.policy, manifest.calibration
-    rows = [
-        (
-            text(role.role),
-            role.bits or "float",
-            role.group_size or "",
-            f"{role.tensors:,}",
-            decimal(role.bytes, precision=2),
-        )
-        for role in manifest.summary.roles
-    ]
-    yield f"## How the {build.bits}-bit build was made"
-    yield f"Policy {text(policy['name'])}, {text(manifest.rounding)} rounding, OrcaSAQ {text(manifest.orcasaq)}."
-    yield table(("Role", "Bits", "Group", "Source tensors", "Size"), rows)
-    if not build.hub_source:
-        yield f"The source was a local folder named {text(build.source.name)}."
-    if calibration:
-        yield (
-            f"Calibration text: {text(calibration.name)}, {calibration.tokens:,} tokens, "
-            f"SHA-256 {text(calibration.sha256)}."
-        )
-    documents = {"policy": None if _is_built_in(policy) else policy, "family": manifest.family}
-    for kind, document in documents.items():
-        if document is not None:
-            yield f"Save this as `{kind}.yaml`:"
-            yield code_block("yaml", yaml.safe_dump(document, sort_keys=False))
-    yield "To rebuild it:"
-    yield code_block("sh", _rebuild_command(build))
-
-
-def _rebuild_command(build: Finished) -> str:
-    manifest = build.manifest
-    policy, calibration = manifest.policy, manifest.calibration
-    options: dict[str, Any] = {
-        "--revision": build.source.revision,
-        "--out": f"{build.bits}bit",
-        "--bits": str(build.bits),
-        "--policy": policy["name"] if _is_built_in(policy) else "policy.yaml",
-        "--family": manifest.family is not None and "family.yaml",
-        "--rounding": manifest.rounding,
-        "--calib": calibration and calibration.name != "built-in" and calibration.name,
-    }
-    source = build.hub_source or f"./{build.source.name}"
-    return shlex.join(
-        ["orcasaq", "convert", source, *(word for option in options.items() if option[1] for word in option)]
-    )
-
-
-def _is_built_in(policy: dict[str, Any]) -> bool:
-    # Not by name: load_policy would take any other name for a file on this machine.
-    return any(load_policy(path).document() == policy for path in built_in_policies().values())
+def _run_commands(target: Target, width: Width, runtime: str) -> str:
+    commands = [["pip", "install", runtime]]
+    model = target.repo
+    if target.in_folders:  # The runtimes take a folder or a whole repo, never a folder in a repo.
+        pattern = f"{target.prefix(width)}*"
+        commands.append(["hf", "download", target.repo, "--include", pattern, "--local-dir", target.name])
+        model = f"{target.name}/{width.manifest.name}"
+    package = runtime.replace("-", "_")
+    commands.append([f"{package}.generate", "--model", model, "--prompt", "Hello"])
+    return "\n".join(map(shlex.join, commands))

@@ -4,11 +4,19 @@ import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
+from rich.filesize import decimal
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#!:@]")
+
 
 def text(value: str) -> str:
     """For the middle of a line or a table cell."""
     visible = "".join(character if character.isprintable() else " " for character in value)
-    return re.sub(r"[\\`*_\[\]<>|&~$#!:@]", r"\\\g<0>", visible)
+    return _MARKUP.sub(r"\\\g<0>", visible)
+
+
+def file_size(count: int) -> str:
+    return decimal(count, precision=2)
 
 
 def hub_link(repo: str) -> str:
@@ -16,10 +24,17 @@ def hub_link(repo: str) -> str:
 
 
 def code_block(language: str, code: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    longest_run = max(map(len, re.findall("`+", code)), default=0)
+    fence = "`" * max(3, longest_run + 1)  # The code must not be able to close its block.
     # A file name that isn't UTF-8 arrives as surrogates, which can't be uploaded.
-    return f"{fence}{language}\n{code.rstrip().encode(errors='replace').decode()}\n{fence}"
+    encodable = code.encode(errors="replace").decode()
+    return f"{fence}{language}\n{encodable.rstrip()}\n{fence}"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headings, ["---"] * len(headings), *rows))
+    rule = ["---"] * len(headings)
+    lines = []
+    for row in (headings, rule, *rows):
+        cells = " | ".join(map(str, row))
+        lines.append(f"| {cells} |")
+    return "\n".join(lines)

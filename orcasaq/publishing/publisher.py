@@ -1,17 +1,20 @@
-"""Putting finished builds on the Hub."""
+"""`orcasaq publish`: check everything first, then change each repo."""
 
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import HfApi, ModelCard, get_token
 
 from ..errors import OrcaError
+from ..source.hub_failures import without_secrets
 from ..verifying.builds import verify_builds
-from .builds import find_finished
-from .card import CARD, write_card
-from .remote import Remote, hub_errors, inspect_repo
-from .targets import check_repo_id, choose_targets
-from .upload import upload
+from .builds import find_publishable, read_local_build
+from .card import write_card
+from .failures import hub_errors
+from .remote import Remote, inspect_repo
+from .results import Publication, PublishedRepo
+from .targets import Target, check_layout, check_repo_id, choose_targets
+from .upload import Change, upload
 
 
 def publish_builds(
@@ -23,40 +26,63 @@ def publish_builds(
     layout: str = "repos",
     base_model: str | None = None,
 ) -> dict[str, Any]:
-    """Verify a build, or each width in a folder, and upload it. Returns the same data as `orcasaq publish --json`."""
-    builds = find_finished(out)
-    targets = choose_targets(builds, repo, layout)
+    """A `Publication` as plain data. `api.publish` explains the arguments."""
+    check_layout(layout)
+    check_repo_id(repo)
     if base_model is not None:
         check_repo_id(base_model)
-    base_model = base_model or builds[0].hub_source
+    manifests = find_publishable(out)
     verify_builds(out)
+    builds = [read_local_build(folder, manifest) for folder, manifest in manifests.items()]
+    targets = choose_targets(builds, repo, layout)
+    base_model = base_model or builds[0].hub_source
 
-    api, cards, remotes = HfApi(), {}, {}
+    api = HfApi()
+    changes = []
     for target in targets:  # Every repo is checked before any is changed.
-        with hub_errors(target.repo):
-            if not dry_run and not get_token():
-                raise OrcaError("publishing needs a Hub token that can write: run `hf auth login`, or set HF_TOKEN")
-            remotes[target] = Remote() if dry_run else inspect_repo(api, target, public)
-            cards[target] = write_card(target, targets, remotes[target].kept, base_model)
-            if not dry_run:
-                cards[target].validate()
+        remote = Remote() if dry_run else _checked_remote(api, target, public)
+        card = write_card(target, targets, remote.kept, base_model)
+        if not dry_run:
+            with hub_errors(target.repo):
+                ModelCard(card.text).validate()
+        changes.append(Change(target, remote, card))
 
     repos = []
-    for target in targets:
-        card, remote = str(cards[target]), remotes[target]
-        sizes = {name: path.stat().st_size for name, path in target.files.items()} | {CARD: len(card.encode())}
-        with hub_errors(target.repo, "A rerun doesn't resend the shards that have arrived"):
-            commit = None if dry_run else upload(api, target, remote, card, public)
-        repos.append(
-            {
-                "repo": target.repo,
-                "url": f"{api.endpoint}/{target.repo}",
-                "public": public,
-                "files": dict(sorted(sizes.items())),
-                "deleted": remote.stale,
-                "commit": commit,
-                "card": card,
-            }
-        )
-    unknown = "The source was a local folder, so the card names no base model. Give one with --base-model."
-    return {"repos": repos, "notes": [] if base_model else [unknown]}
+    for change in changes:
+        commit = None
+        if not dry_run:
+            with hub_errors(change.target.repo, "A rerun doesn't resend the shards that have arrived"):
+                commit = upload(api, change, public)
+        repos.append(_report(api, change, public, commit))
+    return Publication(repos=repos, notes=_notes(changes, base_model)).model_dump()
+
+
+def _checked_remote(api: HfApi, target: Target, public: bool) -> Remote:
+    with hub_errors(target.repo):
+        if not get_token():
+            raise OrcaError("publishing needs a Hub token that can write: run `hf auth login`, or set HF_TOKEN")
+        return inspect_repo(api, target, public)
+
+
+def _report(api: HfApi, change: Change, public: bool, commit: str | None) -> PublishedRepo:
+    repo = change.target.repo
+    return PublishedRepo(
+        repo=repo,
+        url=without_secrets(f"{api.endpoint}/{repo}"),  # A mirror's address may hold a password.
+        public=public,
+        files=change.sizes,
+        deleted=change.deleted,
+        commit=commit,
+        card=change.card.text,
+    )
+
+
+def _notes(changes: list[Change], base_model: str | None) -> list[str]:
+    notes = []
+    if base_model is None:
+        notes.append("The source was a local folder, so the card names no base model. Give one with --base-model.")
+    for change in changes:
+        for width in (*change.target.builds, *change.remote.kept):
+            notes += width.notes
+        notes += change.card.notes
+    return list(dict.fromkeys(notes))  # Each card may have the same one.

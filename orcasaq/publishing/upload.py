@@ -1,26 +1,56 @@
 """Changing a repo in one commit, so that nobody downloads half of two builds."""
 
+from dataclasses import dataclass
+
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from .card import CARD
+from .card import Card
 from .remote import Remote
 from .targets import Target
+from .widths import labels_of
 
 # Xet registers files only when a call ends, so an interruption can cost as many as this.
 FILES_AT_ONCE = 4
 
 
-def upload(api: HfApi, target: Target, remote: Remote, card: str, public: bool) -> str:
+@dataclass(frozen=True)
+class Change:
+    """All that one commit does to a repo: it adds builds and a card, and deletes what they supersede."""
+
+    target: Target
+    remote: Remote
+    card: Card
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file that is added, by its path in the repo."""
+        sizes = {}
+        for name, path in self.target.files.items():
+            sizes[name] = path.stat().st_size
+        for name, data in self.card.files.items():
+            sizes[name] = len(data)
+        return dict(sorted(sizes.items()))
+
+    @property
+    def deleted(self) -> list[str]:
+        return sorted(self.remote.superseded.difference(self.target.files, self.card.files))
+
+
+def upload(api: HfApi, change: Change, public: bool) -> str:
     """Returns the commit. Not `upload_folder`, which with Xet spreads a large folder over several commits."""
-    if not remote.exists:  # Without exist_ok: a repo that has appeared since the check must not be written to.
-        api.create_repo(target.repo, private=not public)
-    additions = [CommitOperationAdd(name, path) for name, path in target.files.items()]
-    for start in range(0, len(additions), FILES_AT_ONCE):
-        api.preupload_lfs_files(target.repo, additions[start : start + FILES_AT_ONCE])
-    deletions = [CommitOperationDelete(name) for name in remote.stale]
-    return api.create_commit(
-        target.repo,
-        [*additions, CommitOperationAdd(CARD, card.encode()), *deletions],
-        commit_message="Publish " + ", ".join(f"{build.bits}-bit" for build in target.builds),
-        parent_commit=remote.commit,
-    ).oid
+    repo = change.target.repo
+    if not change.remote.exists:
+        # Without exist_ok: a repo that has appeared since the check must not be written to.
+        api.create_repo(repo, private=not public)
+    build_files = [CommitOperationAdd(name, path) for name, path in change.target.files.items()]
+    for start in range(0, len(build_files), FILES_AT_ONCE):
+        api.preupload_lfs_files(repo, build_files[start : start + FILES_AT_ONCE])
+    card_files = [CommitOperationAdd(name, data) for name, data in change.card.files.items()]
+    deletions = [CommitOperationDelete(name) for name in change.deleted]
+    commit = api.create_commit(
+        repo,
+        [*build_files, *card_files, *deletions],
+        commit_message=f"Publish {labels_of(change.target.builds)}",
+        parent_commit=change.remote.commit,
+    )
+    return commit.oid

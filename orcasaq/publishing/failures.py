@@ -1,0 +1,26 @@
+"""Turning a failed request into one line of advice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from huggingface_hub.utils import httpx
+
+from ..errors import OrcaError
+from ..source.hub_failures import describe_failure, http_status, keep_secrets_out_of_retry_warnings
+
+
+@contextmanager
+def hub_errors(repo: str, advice: str = "") -> Iterator[None]:
+    """Goes around every request, because uploads use signed URLs that must not be shown."""
+    keep_secrets_out_of_retry_warnings()
+    try:
+        yield
+    except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
+        cause: BaseException = error
+        if isinstance(error, RuntimeError) and error.__cause__:
+            # A file didn't reach storage, and the wrapper gives no reason. Storage never sees the token.
+            cause = error.__cause__
+        elif http_status(error) in (401, 403):
+            advice = "Run `hf auth login` with a token that can write to it"
+        reason = describe_failure(cause).rstrip(".")
+        raise OrcaError(f"can't publish {repo}: {reason}. {advice}".rstrip()) from None

@@ -1,0 +1,35 @@
+"""What a card says of one build, whether that is on this machine or in the repo already."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..artifact.evaluation import Evaluation
+from ..artifact.manifest import Manifest
+
+
+@dataclass(frozen=True, eq=False)
+class Width:
+    """A finished build, with only those claims about it that a card may make."""
+
+    manifest: Manifest
+    evaluation: Evaluation | None  # None if it wasn't measured, or if its figures mean nothing.
+    runtime: str | None  # The one that was seen to load it, if one was.
+    notes: tuple[str, ...]  # Why a claim is left out. They may hold local paths, so they stay off the card.
+
+    @property
+    def label(self) -> str:
+        return self.manifest.label
+
+    @property
+    def hub_source(self) -> str | None:
+        """The source's Hub id, unless it was a local folder."""
+        name = self.manifest.source.name
+        return name if "/" in name else None
+
+
+def widest_first(widths: Iterable[Width]) -> list[Width]:
+    return sorted(widths, key=lambda width: width.manifest.bits, reverse=True)
+
+
+def labels_of(widths: Iterable[Width]) -> str:
+    return ", ".join(width.label for width in widths)
