@@ -13,22 +13,27 @@ from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 from helpers import contents, convert, write_policy
 from hub_server import SIGNATURE, TOKEN, Hub, Repo, printed_failure, use_environment
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 import orcasaq
 from orcasaq import OrcaError
+from orcasaq.artifact.evaluation import Evaluation
 from orcasaq.artifact.manifest import FileRecord, Manifest, crc_text, read_manifest
 from orcasaq.cli.app import app
 from orcasaq.plots import frontier_plot
 from orcasaq.publishing.builds import read_local_build
 from orcasaq.publishing.card import write_card
+from orcasaq.publishing.chance import reason_to_withhold
 from orcasaq.publishing.targets import Target
+from orcasaq.source.folder import Folder
 
 STORED = Path(__file__).with_name("stored")
 PLOT = "orcasaq-eval.png"
@@ -434,6 +439,20 @@ def test_one_width_without_a_tokenizer_stops_every_upload(hub, widths, publish, 
     assert not hub.requests
 
 
+def test_a_width_without_a_checksum_does_not_vouch_for_two_sources(hub, widths, local, publish):
+    """Format 1 has none, so it matches both a release and its fine-tune."""
+    source = read_manifest(widths / "2bit").source
+    shutil.copytree(widths / "2bit", widths / "3bit")
+    edit_manifest(widths / "3bit", bits=3, source=source.model_copy(update={"checksum": None}))
+    shutil.rmtree(widths / "4bit")
+    publish(local, layout="folders")
+    with pytest.raises(OrcaError, match="4bit/ from a different source"):
+        publish(widths, layout="folders")
+    shutil.copytree(local, widths / "4bit")
+    with pytest.raises(OrcaError, match=r"4bit and .*2bit have different sources"):
+        publish(widths, dry_run=True)
+
+
 def test_a_stored_build_of_format_1_is_published(hub, publish):
     build = STORED / "measured/build"
     (result,) = publish(build)["repos"]
@@ -520,6 +539,15 @@ def test_figures_against_a_guessing_source_are_withheld(hub, widths, publish, co
     assert notes == [f"The evaluation of the 4-bit build that stays in me/tiny is left off the card: {reason}"]
     assert repo.commits == 1
     assert publish(widths / "4bit", layout="folders")["repos"][0]["deleted"] == ["4bit/orcasaq-eval.json"]
+
+
+def test_only_the_table_of_tokens_gives_the_vocabulary(tmp_path):
+    rows = {"model.embed_tokens.weight": 320, "model.position_embeddings.weight": 8, "model.up_proj.weight": 999}
+    save_file({name: np.ones((count, 2), "f4") for name, count in rows.items()}, tmp_path / "model.safetensors")
+    index = {"weight_map": dict.fromkeys(rows, "model.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    evaluation = Evaluation(**RESULTS | {"source_perplexity": 600})
+    assert "with a vocabulary of 320" in reason_to_withhold(evaluation, Folder(tmp_path))
 
 
 def test_figures_are_withheld_if_the_vocabulary_is_unknown(hub, widths, publish):
