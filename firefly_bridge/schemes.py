@@ -1,9 +1,8 @@
 """Schemes quantize one matrix: torchao's real kernels, or MLX's widths with the converter's own rounding."""
 
-import re
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -12,16 +11,22 @@ from orcasaq.errors import OrcaError
 from orcasaq.formats.encoded import Encoded
 from orcasaq.formats.quant import BITS, GROUP_SIZES, Quant
 from orcasaq.planning.layout import Layout
-from orcasaq.rounding.kernels import matrices as kernels
+from orcasaq.rounding.kernels import matrices
 from orcasaq.rounding.methods import Quantize, Rounding
 
 from .running.sites import Loaded, Site
+from .running.skeleton import silence_torchao
 from .running.variants import SOURCE, Rounded, Variant, stored_forms
 
 TORCHAO = ("w8a8", "int8wo", "int4wo")
+MLX_BITS = {f"mlx{bits}": bits for bits in BITS}
+TORCHAO_GROUP_SIZE = 32
+MLX_GROUP_SIZE = 64
 
 
 class Scheme(Protocol):
+    """What `--scheme` names: one way to quantize, for every matrix that isn't kept in float."""
+
     @property
     def name(self) -> str: ...
 
@@ -31,26 +36,39 @@ class Scheme(Protocol):
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:
         """Something that a Linear can use in place of `weight`."""
 
-    def variant(self, site: Site, layout: Layout) -> Variant: ...
+    def variant(self, site: Site, layout: Layout) -> Variant:
+        """The site's own weights, quantized."""
 
     def obstacle(self, site: Site, layout: Layout) -> str | None:
         """Why this scheme can't quantize the site, if it can't."""
 
-    def exact_bytes(self, site: Site) -> int: ...
+    def exact_bytes(self, site: Site) -> int:
+        """Of the quantized site, with its scales and zero points."""
 
     def nominal_bytes(self, site: Site) -> int:
         """As Firefly counts, which for torchao leaves out some scales and zero points."""
 
 
+class _Trial(NamedTuple):
+    """What came of quantizing and running one matrix."""
+
+    nbytes: int = 0
+    obstacle: str | None = None
+
+
 @dataclass(frozen=True)
 class Torchao:
+    """One of torchao's schemes, run by its own kernels. It is the same for every site, so it is its own variant."""
+
     name: str
     group_size: int
 
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:
+        silence_torchao()
         from torchao.quantization import quantize_
 
-        holder = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        rows, columns = weight.shape
+        holder = nn.Linear(columns, rows, bias=False, device="meta")
         holder.weight = nn.Parameter(weight, requires_grad=False)
         quantize_(holder, self._config(weight.device))
         quantized = holder.weight
@@ -61,20 +79,26 @@ class Torchao:
         return self
 
     def load(self, site: Site, layout: Layout) -> list[Loaded]:
-        return [Loaded(self.quantize(weight)) for weight, _ in SOURCE.load(site, layout)]
+        return [Loaded(self.quantize(original.weight)) for original in SOURCE.load(site, layout)]
 
     def obstacle(self, site: Site, layout: Layout) -> str | None:
         if not site.linears:
             return "it is not a plain linear layer in transformers"
-        trial = _trial(self, site.tensor.shape[-2:], site.dtype, site.device)
-        return trial if isinstance(trial, str) else None
+        return self._trial(site).obstacle
 
     def exact_bytes(self, site: Site) -> int:
-        return int(_trial(self, site.tensor.shape[-2:], site.dtype, site.device)) * len(site.linears)
+        return self._trial(site).nbytes * len(site.linears)
 
     def nominal_bytes(self, site: Site) -> int:
-        size = site.tensor.size
-        return size // 2 + 2 * (size // self.group_size) if self.name == "int4wo" else size
+        weights = site.tensor.size
+        if self.name != "int4wo":
+            return weights
+        groups = weights // self.group_size
+        return weights // 2 + 2 * groups
+
+    def _trial(self, site: Site) -> _Trial:
+        rows, columns = site.tensor.shape[-2:]
+        return _try_torchao(self, rows, columns, site.dtype, site.device)
 
     def _config(self, device: torch.device) -> Any:
         from torchao import quantization
@@ -94,71 +118,84 @@ class Torchao:
 
 
 @cache
-def _trial(scheme: Torchao, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> int | str:
-    """The bytes that a matrix of this shape takes, or why it can't be run."""
+def _try_torchao(scheme: Torchao, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> _Trial:
+    """Its limits and its padding depend on the kernel, so the only way to know them is to try."""
     try:
-        weight: Any = scheme.quantize(torch.ones(shape, dtype=dtype, device=device))
+        weight: Any = scheme.quantize(torch.ones(rows, columns, dtype=dtype, device=device))
         if not hasattr(weight, "__tensor_flatten__"):  # torchao skips these in silence.
-            return f"groups of {scheme.group_size} don't divide its input width of {shape[1]}"
-        nn.functional.linear(torch.ones(1, shape[1], dtype=dtype, device=device), weight)
+            return _Trial(obstacle=_uneven_groups(scheme.group_size, columns))
+        nn.functional.linear(torch.ones(1, columns, dtype=dtype, device=device), weight)
     except torch.OutOfMemoryError:
         raise
     except (AssertionError, RuntimeError, ValueError, ImportError) as error:
-        return f"torchao refuses a {dtype} matrix of {list(shape)}: {str(error).strip().partition(chr(10))[0]}"
-    return sum(getattr(weight, name).nbytes for name in weight.__tensor_flatten__()[0])
+        first_line = str(error).strip().partition("\n")[0]
+        return _Trial(obstacle=f"torchao refuses a {dtype} matrix of {[rows, columns]}: {first_line}")
+    part_names, _ = weight.__tensor_flatten__()
+    return _Trial(nbytes=sum(getattr(weight, name).nbytes for name in part_names))
 
 
-@dataclass(frozen=True)
+@dataclass(init=False)
 class Mlx:
-    bits: int
-    group_size: int
-    rounding: Rounding
+    """One of MLX's formats, rounded as `convert` would round it, and then run in float."""
+
+    quant: Quant
+    rounding: Rounding  # As it was asked for. `_action` has what this width gets.
+
+    def __init__(self, bits: int, group_size: int, rounding: Rounding) -> None:
+        self.quant = Quant(bits, group_size)
+        self.rounding = rounding
 
     @property
     def name(self) -> str:
-        return f"mlx{self.bits}"
+        return f"mlx{self.quant.bits}"
 
     @property
-    def width(self) -> Quant:
-        return Quant(self.bits, self.group_size)
+    def group_size(self) -> int:
+        return self.quant.group_size
 
     def quantize(self, weight: torch.Tensor) -> torch.Tensor:
-        values = weight.float().cpu().numpy()
-        (packed,) = kernels.quantize(Encoded.unscaled(values), [self._action("BF16")])
-        return torch.from_numpy(kernels.dequantize(packed, self.width)).to(weight)
+        """For treated weights. No build holds those, so there is no build's type to match, and BF16 can't overflow."""
+        matrix = Encoded.unscaled(weight.float().cpu().numpy())
+        (packed,) = matrices.quantize(matrix, [self._action("BF16")])
+        values = matrices.dequantize(packed, self.quant)
+        return torch.from_numpy(values).to(weight)
 
     def variant(self, site: Site, layout: Layout) -> Variant:
-        return Rounded((self._action(layout.dtype),) * len(stored_forms(site, layout)))
-
-    def _action(self, dtype: str) -> Quantize:
-        return Quantize(self.width, self.rounding.at(self.bits), dtype)
+        action = self._action(layout.dtype)
+        return Rounded(tuple(action for _ in stored_forms(site, layout)))
 
     def obstacle(self, site: Site, layout: Layout) -> str | None:
-        odd = [form.shape[-1] for form in stored_forms(site, layout) if form.shape[-1] % self.group_size]
-        return f"groups of {self.group_size} don't divide its input width of {odd[0]}" if odd else None
+        for form in stored_forms(site, layout):
+            columns = form.shape[-1]
+            if columns % self.group_size:
+                return _uneven_groups(self.group_size, columns)
+        return None
 
     def exact_bytes(self, site: Site) -> int:
-        return self.width.nbytes(site.tensor.size)
+        return self.quant.nbytes(site.tensor.size)
 
     def nominal_bytes(self, site: Site) -> int:
         return self.exact_bytes(site)
+
+    def _action(self, dtype: str) -> Quantize:
+        return Quantize(self.quant, self.rounding.at(self.quant.bits), dtype)
 
 
 def parse_scheme(name: str, group_size: int | None = None, rounding: str = "search") -> Scheme:
     if name in TORCHAO:
         if group_size is not None and group_size < 1:
             raise OrcaError(f"the group size must be positive, not {group_size}")
-        return Torchao(name, group_size or 32)
-    match = re.fullmatch(r"mlx(\d)", name)
-    if not match or int(match[1]) not in BITS:
-        raise OrcaError(f"scheme must be one of {', '.join([*TORCHAO, *(f'mlx{bits}' for bits in BITS)])}, not {name}")
-    if group_size not in (None, *GROUP_SIZES):
-        raise OrcaError(f"MLX has groups of 32, 64 or 128, not {group_size}")
-    return Mlx(int(match[1]), group_size or 64, data_free_rounding(rounding))
+        return Torchao(name, group_size or TORCHAO_GROUP_SIZE)
+    if name in MLX_BITS:
+        if group_size is not None and group_size not in GROUP_SIZES:
+            raise OrcaError(f"MLX has groups of 32, 64 or 128, not {group_size}")
+        return Mlx(MLX_BITS[name], group_size or MLX_GROUP_SIZE, data_free_rounding(rounding))
+    known = [*TORCHAO, *MLX_BITS]
+    raise OrcaError(f"scheme must be one of {', '.join(known)}, not {name}")
 
 
 def data_free_rounding(rounding: str) -> Rounding:
-    if rounding not in ("search", "nearest"):
+    if rounding not in (Rounding.SEARCH, Rounding.NEAREST):
         raise OrcaError(
             f"rounding must be search or nearest here, not {rounding}. "
             "A policy fitted with search also suits `convert --rounding calibrated`"
@@ -168,4 +205,10 @@ def data_free_rounding(rounding: str) -> Rounding:
 
 def dtype_for(scheme: str | None, dtype: str, device: torch.device) -> str:
     """torchao's CUDA int4 kernel takes only BF16."""
-    return "bfloat16" if dtype == "auto" and scheme == "int4wo" and device.type == "cuda" else dtype
+    if dtype == "auto" and scheme == "int4wo" and device.type == "cuda":
+        return "bfloat16"
+    return dtype
+
+
+def _uneven_groups(group_size: int, columns: int) -> str:
+    return f"groups of {group_size} don't divide its input width of {columns}"

@@ -14,8 +14,9 @@ from typer.testing import CliRunner
 from firefly_bridge import evaluate
 from firefly_bridge.recipes.search import measurement_count, pareto
 from orcasaq import OrcaError
+from orcasaq.cli.recipes.app import app as ours
 from orcasaq.errors import OverBudget
-from orcasaq.formats.quant import Quant as ours
+from orcasaq.formats.quant import Quant
 from orcasaq.planning.planner import make_plan
 
 TEXTS = ["the quick brown fox jumps over the lazy dog", "pack my box with five dozen jugs"]
@@ -144,7 +145,7 @@ def test_greedy_counts_its_measurements_and_refuses_before_any_work(dense, files
     )
     assert run(ours, *search, 8)["measurements"] == 8
     assert "takes 8 measurements" in cli("firefly", *search, 7, code=2).stderr
-    monkeypatch.setattr("firefly_bridge.running.runner.Runner._swap", None)
+    monkeypatch.setattr("firefly_bridge.running.holdings.Holdings._swap", None)
     with pytest.raises(OverBudget):
         run(ours, *search, 7)
 

@@ -149,5 +149,5 @@ class Study:
         tensors = [*drafts, *(tensor for site in quantized for tensor in site.tensors)]
         paths = tuple(form.path for tensor in tensors for form in layout.split(tensor))
         rules = [Rule(keep_float=True), *([Rule(pattern=paths, include_float=True)] if paths else [])]
-        settings = {"name": "recipe", "base_bits": scheme.bits, "group_size": scheme.group_size, "rules": rules}
-        return Build.at(Selection(layout, Policy.model_validate(settings)), scheme.bits, scheme.rounding)
+        settings = {"name": "recipe", "base_bits": scheme.quant.bits, "group_size": scheme.group_size, "rules": rules}
+        return Build.at(Selection(layout, Policy.model_validate(settings)), scheme.quant.bits, scheme.rounding)
