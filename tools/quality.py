@@ -9,11 +9,10 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx_lm
 import typer
@@ -27,66 +26,117 @@ from orcasaq.plots import frontier_plot
 from .encode_fp8 import decode_fp8, encode_release
 
 TOKENS = 16384
+PASSAGE_CHARACTERS = 2000
 BASELINE = "orcasaq, nearest"
-# Label: policy, rounding and base widths. The fitted policy comes from an audit.
+
+Maker = Callable[[Path], object]  # Writes one method's builds into a folder, each in a folder of its own.
+Recipes = dict[str, dict[str, Any]]  # Arguments of mlx_lm.convert, by the build's name.
+Results = dict[str, dict[str, Any]]  # Evaluations, by the method's label and then the build's name.
+
+
+class Method(NamedTuple):
+    policy: str  # The fitted one comes from an audit.
+    rounding: str
+    bits: str
+
+
 OURS = {
-    BASELINE: ("orcasaq", "nearest", "8,6,5,4,3,2"),
-    "orcasaq, search": ("orcasaq", "search", "8,6,5,4,3,2"),
-    "always-on, search": ("always-on", "search", "4,3"),
-    "orcasaq, calibrated": ("orcasaq", "calibrated", "4,3"),
-    "fitted, nearest": ("fitted", "nearest", "4"),
-    "fitted, calibrated": ("fitted", "calibrated", "4"),
+    BASELINE: Method("orcasaq", "nearest", "8,6,5,4,3,2"),
+    "orcasaq, search": Method("orcasaq", "search", "8,6,5,4,3,2"),
+    "always-on, search": Method("always-on", "search", "4,3"),
+    "orcasaq, calibrated": Method("orcasaq", "calibrated", "4,3"),
+    "fitted, nearest": Method("fitted", "nearest", "4"),
+    "fitted, calibrated": Method("fitted", "calibrated", "4"),
 }
-Maker = Callable[[Path], object]
 
 
-def make_ours(release: Path, policy: str, rounding: str, bits: str, out: Path) -> None:
+def make_ours(release: Path, method: Method, out: Path) -> None:
+    policy = method.policy
     if policy == "fitted":
-        audited = out.parent / "audit"
-        if not (audited / "policy.yaml").exists():
-            audit(release, audited, rounding="nearest")
-        policy = str(audited / "policy.yaml")
-    orcasaq.convert(release, out if "," in bits else out / f"{bits}bit", bits, policy, rounding)
+        fitted = out.parent / "audit" / "policy.yaml"
+        if not fitted.exists():
+            audit(release, fitted.parent, rounding="nearest")
+        policy = str(fitted)
+    if "," not in method.bits:  # `convert` makes a folder for each width only if there are several.
+        out = out / f"{method.bits}bit"
+    orcasaq.convert(release, out, method.bits, policy, method.rounding)
 
 
-def make_peers(release: Path, recipes: dict[str, dict[str, Any]], range_search: bool, out: Path) -> None:
-    """mlx-lm can't read these FP8 releases, so it starts from torch's decoding of the same weights."""
+def make_with_mlx_lm(release: Path, recipes: Recipes, out: Path) -> None:
     decoded = out.parent / "decoded"
-    shutil.copytree(release, decoded, dirs_exist_ok=True)
-    for shard in release.glob("*.safetensors"):
-        save_file(decode_fp8(load_file(shard)), decoded / shard.name, {"format": "pt"})
-    config = json.loads((release / "config.json").read_bytes())
-    (decoded / "config.json").write_bytes(json_bytes(without_keys(config, "quantization_config")))
+    write_decoded(release, decoded)
     shutil.rmtree(out, ignore_errors=True)
-    if range_search:
-        from optiq.core.lowbit import use_search_encoder
-    with use_search_encoder(enabled=True, max_bits=4) if range_search else nullcontext():
-        for name, settings in recipes.items():
-            mlx_lm.convert(str(decoded), str(out / name), quantize=True, q_group_size=64, **settings)
+    for name, settings in recipes.items():
+        mlx_lm.convert(str(decoded), str(out / name), quantize=True, q_group_size=64, **settings)
+
+
+def make_with_optiq(release: Path, recipes: Recipes, out: Path) -> None:
+    from optiq.core.lowbit import use_search_encoder
+
+    with use_search_encoder(enabled=True, max_bits=4):
+        make_with_mlx_lm(release, recipes, out)
+
+
+def write_decoded(release: Path, out: Path) -> None:
+    """mlx-lm can't read these FP8 releases, so it starts from torch's decoding of the same weights."""
+    shutil.copytree(release, out, dirs_exist_ok=True)
+    for shard in release.glob("*.safetensors"):
+        save_file(decode_fp8(load_file(shard)), out / shard.name, {"format": "pt"})
+    config = json.loads((release / "config.json").read_bytes())
+    (out / "config.json").write_bytes(json_bytes(without_keys(config, "quantization_config")))
 
 
 def makers(release: Path) -> dict[str, Maker]:
-    uniform = {f"{bits}bit": {"q_bits": bits} for bits in (4, 3)}
+    found: dict[str, Maker] = {}
+    for label, method in OURS.items():
+        found[label] = partial(make_ours, release, method)
+    uniform = {"4bit": {"q_bits": 4}, "3bit": {"q_bits": 3}}
     mixed = {name: {"quant_predicate": name} for name in ("mixed_4_6", "mixed_3_6", "mixed_3_4", "mixed_2_6")}
-    found: dict[str, Maker] = {label: partial(make_ours, release, *settings) for label, settings in OURS.items()}
-    found["mlx-lm -q"] = partial(make_peers, release, uniform | {"5bit": {"q_bits": 5}}, False)
-    found["mlx-lm mixed"] = partial(make_peers, release, mixed, False)
+    found["mlx-lm -q"] = partial(make_with_mlx_lm, release, uniform | {"5bit": {"q_bits": 5}})
+    found["mlx-lm mixed"] = partial(make_with_mlx_lm, release, mixed)
     if find_spec("optiq"):  # pip install --no-deps mlx-optiq: it pins an older transformers.
-        found["mlx-optiq range search"] = partial(make_peers, release, uniform, True)
+        found["mlx-optiq range search"] = partial(make_with_optiq, release, uniform)
     return found
+
+
+def read_samples(path: Path) -> list[str]:
+    return [texts.plain(sample) for sample in texts.read_corpus(path).samples]
 
 
 def write_text(path: Path, more: Path | None) -> None:
     """The built-in evaluation text, and as many characters again from `more`, in passages spread over it."""
-    samples = list(map(texts.plain, texts.read_corpus(texts.EVALUATION).samples))
+    samples = read_samples(texts.EVALUATION)
     if more:
-        extra, length = "\n".join(map(texts.plain, texts.read_corpus(more).samples)), 2000
-        count = sum(map(len, samples)) // length + 1
-        samples += [extra[n * len(extra) // count :][:length] for n in range(count)]
-    write_atomically(path, "\n".join(map(json.dumps, samples)).encode())
+        extra = "\n".join(read_samples(more))
+        characters = sum(len(sample) for sample in samples)
+        passages = characters // PASSAGE_CHARACTERS + 1
+        for number in range(passages):
+            start = number * len(extra) // passages
+            samples.append(extra[start : start + PASSAGE_CHARACTERS])
+    lines = [json.dumps(sample) for sample in samples]
+    write_atomically(path, "\n".join(lines).encode())
 
 
-def write_docs(stem: Path, model: str, results: dict[str, dict[str, Any]]) -> None:
+def table_row(results: Results, label: str, name: str) -> str:
+    result = results[label][name]
+    kl = result["kl_mean"]
+    low, high = result["kl_mean_interval"]
+    gain = ""
+    if label in OURS:  # Other tools' builds have no counterpart in the baseline.
+        gain = f"{results[BASELINE][name]['kl_mean'] / kl:.2f}"
+    cells = [
+        label,
+        name,
+        f"{result['tensor_bytes'] / 1e6:.1f}",
+        f"{kl:.4f} [{low:.4f}, {high:.4f}]",
+        gain,
+        f"{result['perplexity_change']:+.1%}",
+        f"{result['top1']:.1%}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def write_docs(stem: Path, model: str, results: Results) -> None:
     first = results[BASELINE]["4bit"]
     lines = [
         f"# KL against size: {model}\n",
@@ -98,29 +148,31 @@ def write_docs(stem: Path, model: str, results: dict[str, dict[str, Any]]) -> No
     ]
     series = defaultdict(list)
     for label, builds in results.items():
-        for name, row in sorted(builds.items(), reverse=True):
-            kl, (low, high), size = row["kl_mean"], row["kl_mean_interval"], row["tensor_bytes"]
-            gain = f"{results[BASELINE][name]['kl_mean'] / kl:.2f}" if label in OURS else ""
-            figures = f"{size / 1e6:.1f} | {kl:.4f} [{low:.4f}, {high:.4f}] | {gain}"
-            lines.append(f"| {label} | {name} | {figures} | {row['perplexity_change']:+.1%} | {row['top1']:.1%} |")
-            series[label].append((size, kl, ""))
-    write_atomically(stem.with_suffix(".md"), "\n".join([*lines, ""]).encode())
+        for name in sorted(builds, reverse=True):
+            lines.append(table_row(results, label, name))
+            series[label].append((builds[name]["tensor_bytes"], builds[name]["kl_mean"], ""))
+    page = "\n".join(lines) + "\n"
+    write_atomically(stem.with_suffix(".md"), page.encode())
     write_atomically(stem.with_suffix(".png"), frontier_plot(series))
 
 
 def main(model: str, work: Path, stem: Path, text: Path | None = None) -> None:
-    release, saved = work / "release", work / "results.json"
+    release = work / "release"
     if not (release / "config.json").exists():
         encode_release(model, release)
-    write_text(work / "text.jsonl", text)
+    evaluation_text = work / "text.jsonl"
+    write_text(evaluation_text, text)
+    saved = work / "results.json"
     results = json.loads(saved.read_bytes()) if saved.exists() else {}
     for label, make in makers(release).items():
-        if label not in results:
-            make(folder := work / label.replace(", ", "-").replace(" ", "-"))
-            builds = sorted(path for path in folder.iterdir() if path.is_dir())
-            measured = evaluate(builds, release, work / "text.jsonl", max_tokens=TOKENS)
-            results[label] = {build.name: result for build, result in zip(builds, measured)}
-            write_atomically(saved, json_bytes(results))
+        if label in results:
+            continue
+        folder = work / label.replace(", ", "-").replace(" ", "-")
+        make(folder)
+        builds = sorted(path for path in folder.iterdir() if path.is_dir())
+        measured = evaluate(builds, release, evaluation_text, max_tokens=TOKENS)
+        results[label] = {build.name: result for build, result in zip(builds, measured)}
+        write_atomically(saved, json_bytes(results))
     write_docs(stem, model, results)
 
 
