@@ -12,7 +12,8 @@ from helpers import convert
 from typer.testing import CliRunner
 
 from firefly_bridge import evaluate
-from firefly_bridge.recipes.search import measurement_count, pareto
+from firefly_bridge.recipes.pareto import pareto
+from firefly_bridge.recipes.search import measurement_count
 from orcasaq import OrcaError
 from orcasaq.cli.recipes.app import app as ours
 from orcasaq.errors import OverBudget
@@ -50,6 +51,25 @@ def run(files):
         return json.loads(files.report.read_text()) if reporting else None
 
     return invoke
+
+
+def write_recipe(files, model, **changes):
+    """Unless changed, it quantizes nothing."""
+    recipe = {
+        "model_id": str(model),
+        "scheme": "mlx4",
+        "group_size": 64,
+        "granularity": "linear",
+        "quantize_fqns": [],
+        "kept_fp_fqns": [],
+        "recipe_version": 1,
+    }
+    files.recipe.write_text(json.dumps(recipe | changes))
+
+
+def step_arguments(files, text=None):
+    stored = ("-r", files.reference, "-i", files.unpadded)
+    return ("quant-step", "--policy", files.recipe, *stored, "--eval", text or files.eval)
 
 
 def assert_covers(found, wanted, path=""):
@@ -96,53 +116,25 @@ def test_padding_is_masked_unless_included(dense, files, run):
 def test_each_tool_reads_the_others_recipes_and_references(dense, files, run, writer):
     model = ("-m", dense, "-i", files.unpadded, *RUN)
     run(writer, "capture", *model, "-o", files.reference)
-    run(
-        writer,
-        "quant-recipe",
-        *model,
-        "--scheme",
-        "int8wo",
-        "--smoothquant",
-        "--k-values",
-        "1",
-        "--export",
-        files.recipe,
-    )
-    step = (
-        "quant-step",
-        "--policy",
-        files.recipe,
-        "-r",
-        files.reference,
-        "-i",
-        files.unpadded,
-        "--eval",
-        files.eval,
-        *RUN,
-    )
+    search = ("--scheme", "int8wo", "--smoothquant", "--k-values", "1")
+    run(writer, "quant-recipe", *model, *search, "--export", files.recipe)
+    step = (*step_arguments(files), *RUN)
     assert_covers(run(ours, *step), run(firefly, *step))
-    found, wanted = (
-        {each["location"]: each["evidence"] for each in run(app, "quant-diagnose", "-r", files.reference)["findings"]}
-        for app in (ours, firefly)
-    )
+
+    def evidence(app):
+        findings = run(app, "quant-diagnose", "-r", files.reference)["findings"]
+        return {finding["location"]: finding["evidence"] for finding in findings}
+
+    found = evidence(ours)
+    wanted = evidence(firefly)
     assert found.keys() == wanted.keys() and "layer.2.mlp" in found
     assert_covers(found, wanted)
 
 
 def test_greedy_counts_its_measurements_and_refuses_before_any_work(dense, files, run, cli, monkeypatch):
     assert measurement_count(210, "greedy", [1, 2, 4, 8]) == 1653
-    search = (
-        "quant-recipe",
-        "-m",
-        dense,
-        "-i",
-        files.unpadded,
-        "--strategy",
-        "greedy",
-        "--k-values",
-        "2",
-        "--max-measurements",
-    )
+    model = ("-m", dense, "-i", files.unpadded)
+    search = ("quant-recipe", *model, "--strategy", "greedy", "--k-values", "2", "--max-measurements")
     assert run(ours, *search, 8)["measurements"] == 8
     assert "takes 8 measurements" in cli("firefly", *search, 7, code=2).stderr
     monkeypatch.setattr("firefly_bridge.running.holdings.Holdings._swap", None)
@@ -163,70 +155,24 @@ def test_a_users_metric_drives_the_bar(dense, files, run, tmp_path, monkeypatch)
         "    return -(seen[-1] - seen[0]).abs().max()\n"
     )
     monkeypatch.chdir(tmp_path)
-    search = (
-        "quant-recipe",
-        "-m",
-        dense,
-        "-i",
-        files.unpadded,
-        "--scheme",
-        "mlx3",
-        "--metric",
-        "closeness:score",
-        "--accuracy-bar",
-    )
-    report = run(ours, *search, "abs:0")
-    assert [(point["k"], point["passes"]) for point in report["evaluated"]] == [
-        (0, False),
-        (2, False),
-        (3, False),
-        (4, True),
-    ]
+    model = ("-m", dense, "-i", files.unpadded)
+    search = ("quant-recipe", *model, "--scheme", "mlx3", "--metric", "closeness:score", "--accuracy-bar")
+    verdicts = {point["k"]: point["passes"] for point in run(ours, *search, "abs:0")["evaluated"]}
+    assert verdicts == {0: False, 2: False, 3: False, 4: True}
     assert run(ours, *search, "abs:1000")["chosen_k"] == 0
 
 
 @pytest.mark.parametrize("granularity", ["linear", "role"])
 def test_an_mlx_recipe_builds_at_exactly_its_size_and_quality(releases, files, run, out, granularity, tmp_path):
     source = releases("glm5_next")
-    search = (
-        "-m",
-        source,
-        "-i",
-        files.unpadded,
-        "--scheme",
-        "mlx3",
-        "--granularity",
-        granularity,
-        "--k-values",
-        "3",
-        *RUN,
-    )
-    curve = run(
-        ours,
-        "quant-recipe",
-        *search,
-        "--export",
-        files.recipe,
-        "--export-policy",
-        files.policy,
-        "--plot",
-        tmp_path / "plot.png",
-    )
+    model = ("-m", source, "-i", files.unpadded, *RUN)
+    search = ("--scheme", "mlx3", "--granularity", granularity, "--k-values", "3")
+    exports = ("--export", files.recipe, "--export-policy", files.policy, "--plot", tmp_path / "plot.png")
+    curve = run(ours, "quant-recipe", *model, *search, *exports)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "text.txt").write_text(TEXTS[0])
-    run(ours, "capture", "-m", source, "-i", files.unpadded, "-o", files.reference)
-    step = run(
-        ours,
-        "quant-step",
-        "--policy",
-        files.recipe,
-        "-r",
-        files.reference,
-        "-i",
-        files.unpadded,
-        "--eval",
-        tmp_path / "text.txt",
-    )
+    run(ours, "capture", *model, "-o", files.reference)
+    step = run(ours, *step_arguments(files, tmp_path / "text.txt"))
     build = convert(source, out, policy=files.policy, runtime_check=True)["builds"][0]
     assert build["tensor_bytes"] == curve["curve"][0]["exact_bytes"] == step["cost"]["exact_bytes"]
     assert evaluate(out, source, tmp_path / "text.txt")[0]["perplexity"] == pytest.approx(
@@ -254,18 +200,9 @@ def test_what_mlx_cant_hold_is_refused_on_export(dense, files, run, flags, messa
 )
 def test_a_recipe_names_registered_things_only(dense, files, run, change, message):
     run(ours, "capture", "-m", dense, "-i", files.unpadded, "-o", files.reference)
-    recipe = {
-        "model_id": str(dense),
-        "scheme": "w8a8",
-        "group_size": 32,
-        "granularity": "layer",
-        "quantize_fqns": [],
-        "kept_fp_fqns": [],
-        "recipe_version": 1,
-    }
-    files.recipe.write_text(json.dumps(recipe | change))
+    write_recipe(files, dense, **change)
     with pytest.raises(OrcaError, match=message):
-        run(ours, "quant-step", "--policy", files.recipe, "-r", files.reference, "-i", files.unpadded)
+        run(ours, *step_arguments(files))
 
 
 @pytest.mark.parametrize(("scheme", "treatment"), [("w8a8", "--smoothquant"), ("int4wo", "--awq"), ("mlx4", "--awq")])
@@ -276,37 +213,14 @@ def test_treatments_help_where_a_channel_stands_out(tmp_path, files, run, scheme
             layer.post_attention_layernorm.weight[::16] *= 40
             layer.mlp.gate_proj.weight[:, ::16] /= 40
             layer.mlp.up_proj.weight[:, ::16] /= 40
-    search = (
-        "quant-recipe",
-        "-m",
-        tiny.save(model, tmp_path / "model"),
-        "-i",
-        files.unpadded,
-        "--scheme",
-        scheme,
-        "--k-values",
-        "1",
-        *RUN,
-    )
+    source = tiny.save(model, tmp_path / "model")
+    search = ("quant-recipe", "-m", source, "-i", files.unpadded, "--scheme", scheme, "--k-values", "1", *RUN)
     assert run(ours, *search, treatment)["full_quant_divergence"] < 0.9 * run(ours, *search)["full_quant_divergence"]
 
 
 def test_a_unit_that_a_scheme_cant_quantize_is_reported_not_scored(dense, files, run):
-    report = run(
-        ours,
-        "quant-sensitivity",
-        "-m",
-        dense,
-        "-i",
-        files.unpadded,
-        "--scheme",
-        "int4wo",
-        "--group-size",
-        128,
-        "--granularity",
-        "linear",
-        *RUN,
-    )
+    search = ("--scheme", "int4wo", "--group-size", 128, "--granularity", "linear")
+    report = run(ours, "quant-sensitivity", "-m", dense, "-i", files.unpadded, *search, *RUN)
     assert list(report["skipped"]) == [f"model.layers.{n}.mlp.down_proj" for n in range(4)]
     assert len(report["units"]) == 24 and all(unit["sensitivity"] > 0 for unit in report["units"])
 
@@ -323,10 +237,8 @@ def test_auto_exports_a_treatment_only_if_it_helped(dense, files, run, monkeypat
 
 
 def test_the_verbs_reach_routed_experts(releases, files, run):
-    model, experts = (
-        ("-m", releases("granitemoe"), "-i", files.padded),
-        "model.layers.0.block_sparse_moe.experts.down_proj",
-    )
+    model = ("-m", releases("granitemoe"), "-i", files.padded)
+    experts = "model.layers.0.block_sparse_moe.experts.down_proj"
     units = run(ours, "quant-sensitivity", *model, "--granularity", "role")["units"]
     assert {unit["unit"] for unit in units if unit["sensitivity"] > 0} == {"attention", "routed.gate_up", "routed.down"}
     assert experts in [row["fqn"] for row in run(ours, "quant-salience", *model)["saliences"]]
@@ -348,35 +260,64 @@ def test_left_padding_lines_up_with_fireflys(dense, files, run, tmp_path):
     assert_covers(run(ours, *arguments, "--include-padding"), run(firefly, *arguments))
 
 
-def test_a_step_runs_as_its_reference_did_and_on_the_same_weights(releases, files, run):
+def test_a_step_runs_in_the_dtype_of_its_reference(releases, files, run):
     source = releases("llama")
     run(ours, "capture", "-m", source, "-i", files.unpadded, "-o", files.reference, "--dtype", "bf16")
-    recipe = {"scheme": "mlx4", "group_size": 64, "granularity": "linear", "kept_fp_fqns": [], "recipe_version": 1}
-    recipe |= {"model_id": str(source), "quantize_fqns": ["model.layers.1.mlp.down_proj"]}
-    files.recipe.write_text(json.dumps(recipe))
-    step = ("quant-step", "--policy", files.recipe, "-r", files.reference, "-i", files.unpadded, "--eval", files.eval)
-    assert run(ours, *step)["attribution"]["first_divergent_tap"] == "layer.1.mlp"
-    files.recipe.write_text(json.dumps(recipe | {"model_id": str(releases("llama", fp8=False))}))
+    write_recipe(files, source, quantize_fqns=["model.layers.1.mlp.down_proj"])
+    assert run(ours, *step_arguments(files))["attribution"]["first_divergent_tap"] == "layer.1.mlp"
+
+
+def test_a_reference_refuses_a_fine_tune_that_differs_inside_one_expert(release, files, run, tmp_path):
+    run(ours, "capture", "-m", release, "-i", files.unpadded, "-o", files.reference)
+    stored = ("-r", files.reference, "-i", files.unpadded, "--scheme", "mlx4")
+    run(ours, "quant-diff", *stored)
+    run(ours, "quant-diagnose", *stored)
+    copy = shutil.copytree(release, tmp_path / "copy")
+    tiny.reshard(copy)
+    write_recipe(files, copy)
+    assert run(ours, *step_arguments(files))["passed"]
+
+    tiny.fine_tune(release)
+    write_recipe(files, release)
+    for arguments in (step_arguments(files), ("quant-diff", *stored), ("quant-diagnose", *stored)):
+        with pytest.raises(OrcaError, match="other weights"):
+            run(ours, *arguments)
+    run(ours, "quant-diff", *stored, "--candidate", release)
+    run(ours, "quant-diagnose", "-r", files.reference)
+
+
+def test_a_reference_without_a_record_opens_and_is_checked_by_samples(releases, files, run):
+    source = releases("llama")
+    run(ours, "capture", "-m", source, "-i", files.unpadded, "-o", files.reference)
+    path = files.reference / "manifest.json"
+    manifest = json.loads(path.read_text())
+    assert all(isinstance(value, str) for value in manifest["env"].values())
+
+    manifest["env"]["orcasaq_source"] = '{"name": "x"}'
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(OrcaError, match="env orcasaq_source: revision"):
+        run(ours, "quant-diagnose", "-r", files.reference)
+
+    del manifest["env"]["orcasaq_source"]
+    path.write_text(json.dumps(manifest))
+    write_recipe(files, source)
+    assert run(ours, *step_arguments(files))["passed"]
+    write_recipe(files, releases("llama", fp8=False))
     with pytest.raises(OrcaError, match="other weights"):
-        run(ours, *step)
+        run(ours, *step_arguments(files))
+
+
+def test_torchao_warnings_are_not_printed(dense, files, cli):
+    result = cli("firefly", "quant-sensitivity", "-m", dense, "-i", files.unpadded, *RUN)
+    assert "torchao" not in result.stderr
+    assert "_pytree" not in result.stderr
 
 
 def test_an_exported_policy_quantizes_the_mtp_layer(releases, files, run, tmp_path):
     source = shutil.copytree(releases("glm5_next"), tmp_path / "glm")
     tiny.edit_tensors(source, tiny.add_mtp_layer)
-    search = (
-        "-m",
-        source,
-        "-i",
-        files.unpadded,
-        "--scheme",
-        "mlx3",
-        "--k-values",
-        "1",
-        "--export-policy",
-        files.policy,
-    )
-    size = run(ours, "quant-recipe", *search)["curve"][0]["exact_bytes"]
+    search = ("--scheme", "mlx3", "--k-values", "1", "--export-policy", files.policy)
+    size = run(ours, "quant-recipe", "-m", source, "-i", files.unpadded, *search)["curve"][0]["exact_bytes"]
     (build,) = make_plan(source, policy=files.policy).builds
     assert build.tensor_bytes == size
     drafts = [entry for entry in build.entries if entry.tensor.layer == 2 and entry.tensor.projection]

@@ -1,12 +1,17 @@
 import gc
+import os
 import shutil
+import subprocess
+import sys
 import weakref
 
 import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from helpers import IDS, convert, peak_megabytes, torch_logits
+from safetensors.torch import load_file
 
 from firefly_bridge.evaluation import built_candidate
 from firefly_bridge.running.measure import measure
@@ -19,6 +24,7 @@ from orcasaq.artifact.reader import BuildReader
 from orcasaq.formats.quant import Quant
 from orcasaq.planning.planner import make_plan
 from orcasaq.rounding.methods import Quantize, Rounding
+from tools.encode_fp8 import BLOCK, encode_release, expand
 from tools.synthetic import write_release
 
 BATCHES = make_batches([Window(IDS[0].tolist())])
@@ -29,11 +35,15 @@ def nearest(bits, group_size):
 
 
 def logits_of(runner, candidates):
-    states = runner.sweep(candidates, BATCHES)
-    return [
-        runner.finish(candidate, state[0], BATCHES[0], True)[1].cpu().numpy()
-        for candidate, state in zip(candidates, states)
-    ]
+    found = []
+    for candidate, (state,) in zip(candidates, runner.sweep(candidates, BATCHES)):
+        _, logits = runner.finish(candidate, state, BATCHES[0], True)
+        found.append(logits.float().cpu().numpy())
+    return found
+
+
+def transformers_logits(folder):
+    return torch_logits(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("family", tiny.SETTINGS)
@@ -63,7 +73,8 @@ def test_candidates_measure_the_same_together_as_alone(releases, family):
 
 
 def test_the_unchanged_prefix_runs_once(releases):
-    runner, rows = Runner.open(releases("llama"), "cpu"), []
+    runner = Runner.open(releases("llama"), "cpu")
+    rows = []
     runner.layers[0].mlp.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
     runner.sweep([{site: nearest(2, 32)} for site in runner.layer_sites[1] if site.linears], BATCHES)
     assert rows == [1]
@@ -72,10 +83,8 @@ def test_the_unchanged_prefix_runs_once(releases):
 def test_padding_changes_nothing(releases):
     plan = make_plan(releases("qwen3_next"), 3)
     runner = Runner(plan.layout, "cpu")
-    candidate, windows = (
-        planned_candidate(plan.builds[0], runner.sites),
-        [Window(IDS[0].tolist()), Window(IDS[0, :9].tolist())],
-    )
+    candidate = planned_candidate(plan.builds[0], runner.sites)
+    windows = [Window(IDS[0].tolist()), Window(IDS[0, :9].tolist())]
     (padded,) = measure(runner, [candidate], make_batches(windows))
     (alone,) = measure(runner, [candidate], [batch for window in windows for batch in make_batches([window])])
     np.testing.assert_allclose(np.concatenate(padded.kl), np.concatenate(alone.kl), atol=1e-4)
@@ -83,14 +92,48 @@ def test_padding_changes_nothing(releases):
 
 
 def test_bf16_runs_every_kind_of_layer(releases):
-    runner = Runner.open(releases("glm5_next"), "cpu", "bfloat16")
-    assert (
-        np.corrcoef(
-            runner.finish({}, runner.sweep([{}], BATCHES)[0][0], BATCHES[0], True)[1].float().flatten(),
-            logits_of(Runner.open(releases("glm5_next"), "cpu"), [{}])[0].flatten(),
-        )[0, 1]
-        > 0.97
-    )
+    (in_bf16,) = logits_of(Runner.open(releases("glm5_next"), "cpu", "bfloat16"), [{}])
+    (in_float32,) = logits_of(Runner.open(releases("glm5_next"), "cpu"), [{}])
+    assert np.corrcoef(in_bf16.flatten(), in_float32.flatten())[0, 1] > 0.97
+
+
+def test_a_stored_head_is_used_although_the_config_says_tied(releases, tmp_path):
+    source = shutil.copytree(releases("qwen3_moe", fp8=False), tmp_path / "source")
+    untied = transformers_logits(source)
+    tiny.edit_config(source, tie_word_embeddings=True)
+    (found,) = logits_of(Runner.open(source, "cpu"), [{}])
+    np.testing.assert_allclose(found, transformers_logits(source), atol=1e-4)
+    np.testing.assert_allclose(found, untied, atol=1e-4)
+
+
+def test_fp8_weights_of_an_f16_source_are_decoded_to_f16(tmp_path):
+    floats = tiny.save(tiny.make_model("qwen3_moe"), tmp_path / "floats", torch.float16)
+    release = tmp_path / "release"
+    encode_release(str(floats), release)
+    encoded = load_file(release / "model.safetensors")
+
+    def decode(tensors):
+        for name in tensors:
+            if f"{name}_scale_inv" in encoded:
+                scales = expand(encoded[f"{name}_scale_inv"], BLOCK, tensors[name].shape)
+                tensors[name] = (encoded[name].float() * scales).half()
+
+    tiny.edit_tensors(floats, decode)
+    (found,) = logits_of(Runner.open(release, "cpu"), [{}])
+    np.testing.assert_allclose(found, transformers_logits(floats), atol=1e-4)
+
+
+def test_onednn_is_limited_by_making_a_runner_not_by_importing(releases):
+    code = f"""
+import os
+from firefly_bridge.running.runner import Runner
+limits = {{"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"}}
+assert limits.isdisjoint(os.environ)
+Runner.open({str(releases("llama"))!r}, "cpu")
+assert limits.issubset(os.environ)
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_CAPACITY")}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 
 
 def test_what_cant_be_measured_is_refused(release):
@@ -130,7 +173,9 @@ def test_cuda_agrees_with_the_cpu(releases):
 
 
 def test_a_quantized_head_is_loaded_once_not_for_each_window(releases, monkeypatch):
-    runner, loads, load = Runner.open(releases("llama"), "cpu"), [], Rounded.load
+    runner = Runner.open(releases("llama"), "cpu")
+    loads = []
+    load = Rounded.load
     monkeypatch.setattr("firefly_bridge.running.measure.LOGIT_VALUES", 1)
     monkeypatch.setattr(Rounded, "load", lambda *arguments: loads.append(1) or load(*arguments))
     head = next(site for site in runner.sites if site.name == "lm_head")

@@ -2,111 +2,183 @@
 
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import torch
 
-from ..running.runner import Runner
+from orcasaq.errors import OrcaError
+
+from ..running.modules import Linear
+from ..running.runner import Runner, Seen
+from ..running.sites import Site
 from ..texts import Batch
-from .study import matrix_sites
-from .taps import Taps
+from .experiment import Experiment, matrix_sites
+from .ranking import RankedUnit, rank
+from .reference import Reference
+from .taps import Taps, mask_of
 from .treatments import counted_rows
 
-OUTLIERS, DOMINANCE, SALIENCE = "activation_outliers", "single_unit_dominance", "salient_weight_channels"
+OUTLIERS = "activation_outliers"
+DOMINANCE = "single_unit_dominance"
+SALIENCE = "salient_weight_channels"
+
 OUTLIER_CONCENTRATION = 8.0
 OUTLIER_ERROR = 0.10
 DOMINANCE_RATIO = 5.0
 SALIENCE_CONCENTRATION = 50.0
-Finding = dict[str, Any]
+MOST_SALIENT_FINDINGS = 5
+_TINY = 1e-12  # The least that anything is divided by.
+
+
+class Finding(TypedDict):
+    """A signature, seen at one tap, unit or matrix."""
+
+    signature: str
+    location: str
+    recommend: str
+    evidence: dict[str, float]
+    explanation: str
+
+
+class Diagnosis(TypedDict):
+    measured: list[str]  # The signatures that were looked for.
+    findings: list[Finding]
+
+
+class Salience(TypedDict):
+    fqn: str
+    salience_concentration: float
+    n_channels: int
+    experts_reached: NotRequired[int]
+    experts: NotRequired[int]
+
+
+def diagnose(outliers: list[Finding], experiment: Experiment | None, with_sensitivity: bool) -> Diagnosis:
+    """Adds the signatures that need the model, if there is one."""
+    diagnosis = Diagnosis(measured=[OUTLIERS], findings=list(outliers))
+    if experiment is None:
+        return diagnosis
+    diagnosis["measured"].append(SALIENCE)
+    diagnosis["findings"] += salient_channels(saliences(experiment.runner, experiment.batches))
+    if with_sensitivity:
+        diagnosis["measured"].append(DOMINANCE)
+        diagnosis["findings"] += dominant_unit(rank(experiment, "isolated").units)
+    return diagnosis
+
+
+def padding_mask(reference: Reference, experiment: Experiment | None) -> torch.Tensor | None:
+    """Which positions of the reference's taps count. For one of Firefly's, only an experiment's inputs can say."""
+    mask = reference.mask
+    if mask is None and experiment:
+        mask = mask_of(experiment.workload.padded_batches(experiment.runner))
+    if mask is not None and any(values.shape[:2] != mask.shape for values in reference.taps.values()):
+        raise OrcaError("the reference was captured on other inputs")
+    return mask
 
 
 def activation_outliers(
     taps: Taps, mask: torch.Tensor | None, bits: int = 8, threshold: float = OUTLIER_CONCENTRATION
 ) -> list[Finding]:
+    """Taps with a channel so loud that one scale for all can't serve the rest. The worst come first."""
     findings = []
     for name, values in taps.items():
-        rows = (values if mask is None else values[mask]).float().flatten(0, -2)
+        counted = values if mask is None else values[mask]
+        rows = counted.float().flatten(0, -2)  # [tokens, channels]
         peaks = rows.abs().amax(0)
-        concentration = (peaks.max() / peaks.sort().values[len(peaks) // 2].clamp(min=1e-12)).item()
-        together, apart = (_rounding_error(rows, peak, bits) for peak in (peaks.max(), peaks))
-        if concentration >= threshold and together >= OUTLIER_ERROR:
-            evidence = {
-                "channel_concentration": concentration,
-                "per_tensor_rel_err": together,
-                "per_channel_rel_err": apart,
-                "mitigation_gain": together / max(apart, 1e-12),
-                "bits": bits,
-            }
-            explanation = (
-                f"Its largest channel is {concentration:.0f}x the median. Rounding to {bits} bits "
-                f"loses {together:.1%} with one scale, and {apart:.1%} with one a channel."
+        median_peak = peaks.sort().values[len(peaks) // 2]  # The upper median, as Firefly takes it.
+        concentration = (peaks.max() / median_peak.clamp(min=_TINY)).item()
+        per_tensor_error = _rounding_error(rows, peaks.max(), bits)
+        per_channel_error = _rounding_error(rows, peaks, bits)
+        if concentration >= threshold and per_tensor_error >= OUTLIER_ERROR:
+            finding = Finding(
+                signature=OUTLIERS,
+                location=name,
+                recommend="smoothquant",
+                evidence={
+                    "channel_concentration": concentration,
+                    "per_tensor_rel_err": per_tensor_error,
+                    "per_channel_rel_err": per_channel_error,
+                    "mitigation_gain": per_tensor_error / max(per_channel_error, _TINY),
+                    "bits": bits,
+                },
+                explanation=(
+                    f"Its largest channel is {concentration:.0f}x the median. Rounding to {bits} bits "
+                    f"loses {per_tensor_error:.1%} with one scale, and {per_channel_error:.1%} with one a channel."
+                ),
             )
-            findings.append(_finding(OUTLIERS, name, "smoothquant", evidence, explanation))
+            findings.append(finding)
     return sorted(findings, key=lambda finding: -finding["evidence"]["per_tensor_rel_err"])
 
 
-def dominant_unit(ranked: list[dict[str, Any]]) -> list[Finding]:
-    top, typical = ranked[0]["sensitivity"], median(unit["sensitivity"] for unit in ranked)
+def dominant_unit(ranked: list[RankedUnit]) -> list[Finding]:
+    """The top unit, if it is far more sensitive than most."""
+    top = ranked[0]["sensitivity"]
+    typical = median(unit["sensitivity"] for unit in ranked)
     if not 0 < typical * DOMINANCE_RATIO <= top:
         return []
-    evidence = {"top_sensitivity": top, "median_sensitivity": typical, "ratio": top / typical}
-    return [
-        _finding(
-            DOMINANCE,
-            ranked[0]["unit"],
-            "keep in high precision",
-            evidence,
-            f"It is {top / typical:.1f}x as sensitive as the median unit.",
-        )
-    ]
+    ratio = top / typical
+    finding = Finding(
+        signature=DOMINANCE,
+        location=ranked[0]["unit"],
+        recommend="keep in high precision",
+        evidence={"top_sensitivity": top, "median_sensitivity": typical, "ratio": ratio},
+        explanation=f"It is {ratio:.1f}x as sensitive as the median unit.",
+    )
+    return [finding]
 
 
-def saliences(runner: Runner, batches: Sequence[Batch]) -> list[dict[str, Any]]:
-    """Mean input times largest weight for each channel, as largest over median. Experts report their median."""
-    rows, wanted = [], set(matrix_sites(runner))
-    for sites, seen in runner.activations(batches, wanted.__contains__):
+def saliences(runner: Runner, batches: Sequence[Batch]) -> list[Salience]:
+    """For each matrix that a token reached, the most concentrated first."""
+    wanted = set(matrix_sites(runner))
+    found = []
+    for sites, seen in runner.activations(batches, lambda site: site in wanted):
         for site in sites:
-            reached = [
-                (module, inputs) for module in site.linears if (inputs := counted_rows(seen[module])) is not None
-            ]
-            channels = [inputs.abs().float().mean(0) * module.weight.abs().amax(0) for module, inputs in reached]
-            if ratios := [(values.max() / values.quantile(0.5).clamp(min=1e-12)).item() for values in channels]:
-                experts = (
-                    {"experts_reached": len(reached), "experts": len(site.linears)}
-                    if site.tensor.role == "routed"
-                    else {}
-                )
-                rows.append(
-                    {"fqn": site.name, "salience_concentration": median(ratios), "n_channels": len(channels[0])}
-                    | experts
-                )
-    return sorted(rows, key=lambda row: -row["salience_concentration"])
+            if salience := _salience(site, seen):
+                found.append(salience)
+    return sorted(found, key=lambda salience: -salience["salience_concentration"])
 
 
-def salient_channels(ranked: list[dict[str, Any]]) -> list[Finding]:
-    return [
-        _finding(
-            SALIENCE,
-            row["fqn"],
-            "awq",
-            {"salience_concentration": ratio, "n_channels": row["n_channels"]},
-            f"One input channel is {ratio:.0f}x as salient as the median.",
-        )
-        for row in ranked[:5]
-        if (ratio := row["salience_concentration"]) >= SALIENCE_CONCENTRATION
-    ]
+def salient_channels(ranked: list[Salience]) -> list[Finding]:
+    findings = []
+    for salience in ranked[:MOST_SALIENT_FINDINGS]:
+        concentration = salience["salience_concentration"]
+        if concentration >= SALIENCE_CONCENTRATION:
+            finding = Finding(
+                signature=SALIENCE,
+                location=salience["fqn"],
+                recommend="awq",
+                evidence={"salience_concentration": concentration, "n_channels": salience["n_channels"]},
+                explanation=f"One input channel is {concentration:.0f}x as salient as the median.",
+            )
+            findings.append(finding)
+    return findings
+
+
+def _salience(site: Site, seen: dict[Linear, list[Seen]]) -> Salience | None:
+    """Mean input times largest weight for each channel, as largest over median. Experts report their median."""
+    concentrations = []
+    for module in site.linears:
+        inputs = counted_rows(seen[module])
+        if inputs is None:
+            continue
+        by_channel = inputs.abs().float().mean(0) * module.weight.abs().amax(0)
+        concentration = by_channel.max() / by_channel.quantile(0.5).clamp(min=_TINY)
+        concentrations.append(concentration.item())
+    if not concentrations:
+        return None
+    channels = site.linears[0].in_features
+    salience = Salience(fqn=site.name, salience_concentration=median(concentrations), n_channels=channels)
+    if site.tensor.role == "routed":
+        salience["experts_reached"] = len(concentrations)
+        salience["experts"] = len(site.linears)
+    return salience
 
 
 def _rounding_error(rows: torch.Tensor, peak: torch.Tensor, bits: int) -> float:
-    step = peak.clamp(min=1e-12) / (2 ** (bits - 1) - 1)
-    return (((rows / step).round() * step - rows).abs().sum(0) / rows.abs().sum(0).clamp(min=1e-12)).mean().item()
-
-
-def _finding(signature: str, location: str, treatment: str, evidence: dict[str, float], explanation: str) -> Finding:
-    return {
-        "signature": signature,
-        "location": location,
-        "recommend": treatment,
-        "evidence": evidence,
-        "explanation": explanation,
-    }
+    """The relative error of symmetric rounding, taken in each channel and then averaged."""
+    largest_code = 2 ** (bits - 1) - 1
+    step = peak.clamp(min=_TINY) / largest_code
+    rounded = (rows / step).round() * step
+    errors = (rounded - rows).abs().sum(0)  # [channels]
+    magnitudes = rows.abs().sum(0).clamp(min=_TINY)
+    return (errors / magnitudes).mean().item()

@@ -1,48 +1,33 @@
-"""Which units to keep in high precision. Reports have Firefly's keys, and a few more."""
+"""Which units to keep in high precision. Reports have Firefly's keys, and a few more.
+
+Throughout, k is the number of units kept, from the top of a ranking. A report's point describes the recipe for one k.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from orcasaq.errors import OrcaError, OverBudget
 
+from .bar import Bar
 from .diagnosis import dominant_unit
-from .files import Exports
-from .metrics import Bar, Metric
-from .study import Study
-from .treatments import Treatment
+from .experiment import Experiment
+from .exports import Exports
+from .metrics import Metric
+from .pareto import pareto
+from .ranking import keep_greedily, rank
+from .sizes import exact_bytes, memory_bytes
+from .treatments import Treatments
 
-Treatments = tuple[Treatment, ...]
-
-
-class Ranking(NamedTuple):
-    full_divergence: float
-    units: list[dict[str, Any]]
-
-    def top(self, k: int) -> list[str]:
-        return [unit["unit"] for unit in self.units[:k]]
+RANKING_STRATEGIES = ("isolated", "marginal")
+CURVE_STRATEGIES = (*RANKING_STRATEGIES, "greedy")
 
 
-def rank(study: Study, strategy: str, treatments: Treatments = ()) -> Ranking:
-    isolated = strategy == "isolated"
-    choices = [sites if isolated else study.all_but([unit]) for unit, sites in study.units.items()]
-    full, *raw = study.divergences([study.sites, *choices], treatments)
-    units = [
-        {
-            "unit": unit,
-            "sensitivity": value if isolated else max(0.0, full - value),
-            "raw_divergence": value,
-            "n_linears": len(sites),
-        }
-        for (unit, sites), value in zip(study.units.items(), raw)
-    ]
-    return Ranking(full, sorted(units, key=lambda unit: -unit["sensitivity"]))
-
-
-def sensitivity(study: Study, strategy: str, keep: int, cap: int = 0) -> dict[str, Any]:
-    _admit(strategy, ("isolated", "marginal"), len(study.units) + 1, cap)
-    ranking = rank(study, strategy)
-    return _about(study, strategy) | {
+def sensitivity(experiment: Experiment, strategy: str, keep: int, max_measurements: int = 0) -> dict[str, Any]:
+    _check_strategy(strategy, RANKING_STRATEGIES)
+    _check_budget(len(experiment.units) + 1, max_measurements)
+    ranking = rank(experiment, strategy)
+    return _heading(experiment, strategy) | {
         "full_quant_divergence": ranking.full_divergence,
         "output_tap": "final_norm",
         "keep_high_precision": ranking.top(keep),
@@ -52,166 +37,178 @@ def sensitivity(study: Study, strategy: str, keep: int, cap: int = 0) -> dict[st
 
 
 def measurement_count(units: int, strategy: str, ks: Sequence[int]) -> int:
+    """For a recovery curve. One measurement has every unit quantized."""
     if strategy == "greedy":
-        return 1 + sum(units - done for done in range(max(ks)))
-    return units + 1 + len(ks)
+        return 1 + sum(units - kept for kept in range(max(ks)))
+    return 1 + units + len(ks)
 
 
 def recovery_curve(
-    study: Study,
+    experiment: Experiment,
     strategy: str,
     k_values: Sequence[int],
     target: float,
-    cap: int,
+    max_measurements: int,
     treatments: Treatments,
     exports: Exports,
 ) -> dict[str, Any]:
-    ks = sorted({k for k in k_values if 0 < k < len(study.units)})
+    """What each k recovers. It recommends the first that recovers `target`, or else the largest."""
+    units = len(experiment.units)
+    ks = sorted({k for k in k_values if 0 < k < units})
     if not ks:
-        raise OrcaError(
-            f"--k-values needs a number from 1 to {len(study.units) - 1}, as there are {len(study.units)} units"
-        )
-    _admit(strategy, ("isolated", "marginal", "greedy"), measurement_count(len(study.units), strategy, ks), cap)
-    exports.check(study, treatments)
+        raise OrcaError(f"--k-values needs a number from 1 to {units - 1}, as there are {units} units")
+    _check_strategy(strategy, CURVE_STRATEGIES)
+    _check_budget(measurement_count(units, strategy, ks), max_measurements)
+    exports.check(experiment, treatments)
+
     if strategy == "greedy":
-        full, order, after = _greedy(study, max(ks), treatments)
-        divergences = [after[k - 1] for k in ks]
+        path = keep_greedily(experiment, max(ks), treatments)
+        full = path.full_divergence
+        order = path.kept
+        divergences = [path.divergences[k - 1] for k in ks]
     else:
-        ranking = rank(study, strategy, treatments)
-        full, order = ranking.full_divergence, ranking.top(max(ks))
-        divergences = study.divergences([study.all_but(order[:k]) for k in ks], treatments)
-    curve: list[dict[str, Any]] = [
-        _point(study, order[:k])
-        | {"output_divergence": value, "recovery": max(0.0, 1 - value / full) if full > 0 else 1.0}
-        for k, value in zip(ks, divergences)
-    ]
-    best = next((point for point in curve if point["recovery"] >= target), curve[-1])
-    result = {key: best[key] for key in ("recovery", "memory_bytes", "exact_bytes")} | {
-        "divergence": best["output_divergence"]
+        ranking = rank(experiment, strategy, treatments)
+        full = ranking.full_divergence
+        order = ranking.top(max(ks))
+        selections = [experiment.all_but(order[:k]) for k in ks]
+        divergences = experiment.divergences(selections, treatments)
+
+    curve = []
+    for k, divergence in zip(ks, divergences):
+        point = _point(experiment, order[:k])
+        point["output_divergence"] = divergence
+        point["recovery"] = max(0.0, 1 - divergence / full) if full > 0 else 1.0
+        curve.append(point)
+    on_target = [point for point in curve if point["recovery"] >= target]
+    recommended = on_target[0] if on_target else curve[-1]
+
+    result = {
+        "recovery": recommended["recovery"],
+        "memory_bytes": recommended["memory_bytes"],
+        "exact_bytes": recommended["exact_bytes"],
+        "divergence": recommended["output_divergence"],
     }
-    exports.write(study, study.all_but(best["kept_units"]), treatments, result)
-    return (
-        _about(study, strategy)
-        | _frontier(study, curve, divergences)
-        | {"full_quant_divergence": full, "recovery_target": target, "recommended_k": best["k"], "curve": curve}
-    )
+    exports.write(experiment, experiment.all_but(recommended["kept_units"]), treatments, result)
+    report = _heading(experiment, strategy) | _frontier(experiment, curve, divergences)
+    return report | {
+        "full_quant_divergence": full,
+        "recovery_target": target,
+        "recommended_k": recommended["k"],
+        "curve": curve,
+    }
 
 
 def meet_bar(
-    study: Study, strategy: str, bar: Bar, metric: Metric, cap: int, treatments: Treatments, exports: Exports
+    experiment: Experiment,
+    strategy: str,
+    bar: Bar,
+    metric: Metric,
+    max_measurements: int,
+    treatments: Treatments,
+    exports: Exports,
 ) -> dict[str, Any]:
     """The fewest top-ranked units to keep, by binary search."""
-    count = len(study.units)
-    _admit(strategy, ("isolated", "marginal"), count + 3 + max(1, math.ceil(math.log2(count))), cap)
-    exports.check(study, treatments)
-    order = rank(study, strategy, treatments).top(count)
-    values: dict[int, float] = {}
+    units = len(experiment.units)
+    to_rank = units + 1
+    to_bisect = 2 + max(1, math.ceil(math.log2(units)))  # Both ends, and then the halvings.
+    _check_strategy(strategy, RANKING_STRATEGIES)
+    _check_budget(to_rank + to_bisect, max_measurements)
+    exports.check(experiment, treatments)
+    order = rank(experiment, strategy, treatments).top(units)
+    value_at: dict[int, float] = {}
 
-    def evaluate(*ks: int) -> None:
-        study.measurements += len(ks)
-        values.update(zip(ks, metric.values([study.candidate(study.all_but(order[:k]), treatments) for k in ks])))
+    def evaluate(ks: list[int]) -> None:
+        experiment.measurements += len(ks)
+        candidates = [experiment.candidate(experiment.all_but(order[:k]), treatments) for k in ks]
+        value_at.update(zip(ks, metric.values(candidates)))
 
-    def passes(k: int) -> bool:
-        return metric.loss(values[k]) <= metric.loss(threshold)
+    evaluate([units, 0])
+    baseline = value_at[units]
+    threshold = bar.threshold(baseline, metric)
+    failing_k = 0
+    passing_k = 0 if metric.passes(value_at[0], threshold) else units
+    while passing_k - failing_k > 1:
+        middle = (failing_k + passing_k) // 2
+        evaluate([middle])
+        if metric.passes(value_at[middle], threshold):
+            passing_k = middle
+        else:
+            failing_k = middle
 
-    evaluate(count, 0)
-    threshold = bar.threshold(values[count], metric)
-    failing, chosen = 0, 0 if passes(0) else count
-    while chosen - failing > 1:
-        evaluate(middle := (failing + chosen) // 2)
-        failing, chosen = (failing, middle) if passes(middle) else (middle, chosen)
-    points = {k: _point(study, order[:k]) | {"metric": values[k], "passes": passes(k)} for k in sorted(values)}
-    sizes = {key: points[chosen][key] for key in ("memory_bytes", "exact_bytes")}
-    exports.write(
-        study,
-        study.all_but(order[:chosen]),
-        treatments,
-        {"metric": metric.name, "value": values[chosen], "threshold": threshold} | sizes,
-    )
-    return (
-        _about(study, strategy)
-        | _frontier(study, list(points.values()), [metric.loss(values[k]) for k in points])
-        | {f"chosen_{key}": points[chosen][key] for key in ("k", "metric", "kept_units", *sizes)}
-        | {
-            "metric": metric.name,
-            "higher_is_better": metric.higher_is_better,
-            "bar": bar._asdict(),
-            "baseline_metric": values[count],
-            "full_quant_metric": values[0],
-            "threshold": threshold,
-            "n_units": count,
-            "evals_used": len(values),
-            "evaluated": list(points.values()),
-        }
-    )
+    point_at: dict[int, dict[str, Any]] = {}
+    for k, value in sorted(value_at.items()):
+        point_at[k] = _point(experiment, order[:k]) | {"metric": value, "passes": metric.passes(value, threshold)}
+    chosen = point_at[passing_k]
+    result = {
+        "metric": metric.name,
+        "value": chosen["metric"],
+        "threshold": threshold,
+        "memory_bytes": chosen["memory_bytes"],
+        "exact_bytes": chosen["exact_bytes"],
+    }
+    exports.write(experiment, experiment.all_but(chosen["kept_units"]), treatments, result)
 
-
-def pareto(points: Sequence[tuple[float, float]]) -> tuple[list[int], int]:
-    """Of (bytes, loss) points: those that no other beats, smallest first, and the knee."""
-    front = [
-        n
-        for n, point in enumerate(points)
-        if not any(other != point and other[0] <= point[0] and other[1] <= point[1] for other in points)
-    ]
-    front.sort(key=lambda n: points[n][0])
-    (left, top), (right, bottom) = points[front[0]], points[front[-1]]
-    if len(front) < 3 or left == right:
-        return front, front[-1]
-    # Scaled to the unit square, the ends lie on x + y = 1.
-    return front, max(
-        front, key=lambda n: abs((points[n][0] - left) / (right - left) + (points[n][1] - bottom) / (top - bottom) - 1)
-    )
-
-
-def _greedy(study: Study, rounds: int, treatments: Treatments) -> tuple[float, list[str], list[float]]:
-    (full,) = study.divergences([study.sites], treatments)
-    kept: list[str] = []
-    after = []
-    while len(kept) < rounds:
-        rest = [unit for unit in study.units if unit not in kept]
-        values = study.divergences(
-            [study.all_but([*kept, unit]) for unit in rest], treatments, f"Round {len(kept) + 1} of {rounds}"
-        )
-        after.append(min(values))
-        kept.append(rest[values.index(after[-1])])
-    return full, kept, after
-
-
-def _admit(strategy: str, allowed: tuple[str, ...], count: int, cap: int) -> None:
-    if strategy not in allowed:
-        raise OrcaError(f"here the strategy must be one of {', '.join(allowed)}, not {strategy}")
-    if cap and count > cap:
-        raise OverBudget(f"this search takes {count} measurements, and --max-measurements is {cap}")
-
-
-def _about(study: Study, strategy: str) -> dict[str, Any]:
-    return {
-        "model_id": study.setup.model,
-        "scheme": study.scheme.name,
-        "strategy": strategy,
-        "granularity": study.granularity,
-        "group_size": study.scheme.group_size,
-        "include_padding": study.setup.include_padding,
-        "measurements": study.measurements,
-        "skipped": study.skipped,
+    points = list(point_at.values())
+    losses = [metric.loss(point["metric"]) for point in points]
+    report = _heading(experiment, strategy) | _frontier(experiment, points, losses)
+    return report | {
+        "chosen_k": chosen["k"],
+        "chosen_metric": chosen["metric"],
+        "chosen_kept_units": chosen["kept_units"],
+        "chosen_memory_bytes": chosen["memory_bytes"],
+        "chosen_exact_bytes": chosen["exact_bytes"],
+        "metric": metric.name,
+        "higher_is_better": metric.higher_is_better,
+        "bar": bar._asdict(),
+        "baseline_metric": baseline,
+        "full_quant_metric": value_at[0],
+        "threshold": threshold,
+        "n_units": units,
+        "evals_used": len(points),
+        "evaluated": points,
     }
 
 
-def _point(study: Study, kept: list[str]) -> dict[str, Any]:
-    quantized = study.all_but(kept)
+def _check_strategy(strategy: str, allowed: tuple[str, ...]) -> None:
+    if strategy not in allowed:
+        raise OrcaError(f"here the strategy must be one of {', '.join(allowed)}, not {strategy}")
+
+
+def _check_budget(needed: int, max_measurements: int) -> None:
+    """A limit of 0 is no limit."""
+    if max_measurements and needed > max_measurements:
+        raise OverBudget(f"this search takes {needed} measurements, and --max-measurements is {max_measurements}")
+
+
+def _heading(experiment: Experiment, strategy: str) -> dict[str, Any]:
+    return {
+        "model_id": experiment.workload.model,
+        "scheme": experiment.scheme.name,
+        "strategy": strategy,
+        "granularity": experiment.granularity,
+        "group_size": experiment.scheme.group_size,
+        "include_padding": experiment.workload.include_padding,
+        "measurements": experiment.measurements,
+        "skipped": experiment.skipped,
+    }
+
+
+def _point(experiment: Experiment, kept: list[str]) -> dict[str, Any]:
+    quantized = experiment.all_but(kept)
     return {
         "k": len(kept),
         "kept_units": kept,
-        "memory_bytes": study.memory_bytes(quantized),
-        "exact_bytes": study.exact_bytes(quantized),
+        "memory_bytes": memory_bytes(experiment, quantized),
+        "exact_bytes": exact_bytes(experiment, quantized),
     }
 
 
-def _frontier(study: Study, points: list[dict[str, Any]], losses: list[float]) -> dict[str, Any]:
-    front, knee = pareto([(point["memory_bytes"], loss) for point, loss in zip(points, losses)])
+def _frontier(experiment: Experiment, points: list[dict[str, Any]], losses: list[float]) -> dict[str, Any]:
+    trades = [(point["memory_bytes"], loss) for point, loss in zip(points, losses)]
+    frontier, knee = pareto(trades)
     return {
-        "all_fp_bytes": study.memory_bytes(()),
-        "all_quant_bytes": study.memory_bytes(study.sites),
-        "pareto_frontier_ks": [points[n]["k"] for n in front],
+        "all_fp_bytes": memory_bytes(experiment, ()),
+        "all_quant_bytes": memory_bytes(experiment, experiment.sites),
+        "pareto_frontier_ks": [points[position]["k"] for position in frontier],
         "knee_k": points[knee]["k"],
     }

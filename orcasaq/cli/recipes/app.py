@@ -1,4 +1,4 @@
-"""`orcasaq firefly`: Firefly's verbs and flags."""
+"""The `orcasaq firefly` command. Each verb imports the bridge itself, as other commands must start without torch."""
 
 import typer
 
@@ -9,14 +9,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     help="Firefly's recipe and diagnosis tools, for MoE and FP8 models too.",
 )
-for _verb in (
-    search.quant_sensitivity,
-    search.quant_recipe,
-    diagnose.capture,
-    diagnose.quant_diff,
-    diagnose.quant_diagnose,
-    diagnose.quant_salience,
-    steps.quant_step,
-    steps.quant_auto,
-):
-    app.command()(_verb)
+app.command()(search.quant_sensitivity)
+app.command()(search.quant_recipe)
+app.command()(diagnose.capture)
+app.command()(diagnose.quant_diff)
+app.command()(diagnose.quant_diagnose)
+app.command()(diagnose.quant_salience)
+app.command()(steps.quant_step)
+app.command()(steps.quant_auto)

@@ -1,11 +1,14 @@
+"""The verbs that store a reference and look for trouble."""
+
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from ...errors import OrcaError
 from ..output import print_table, say
 from . import options
+from .reports import print_findings, print_skipped, save_report
 
 
 def capture(
@@ -16,10 +19,11 @@ def capture(
     dtype: options.Dtype = "auto",
 ) -> None:
     """Store every layer's outputs as a reference."""
-    from firefly_bridge.recipes import taps
-    from firefly_bridge.recipes.study import Setup
+    from firefly_bridge.recipes import reference
+    from firefly_bridge.recipes.workload import Workload
 
-    say(f"{out}: {len(taps.capture(Setup(model, inputs, device, dtype), out).tap_points)} taps")
+    manifest = reference.capture(Workload(model, inputs, device, dtype), out)
+    say(f"{out}: {len(manifest.tap_points)} taps")
 
 
 def quant_diff(
@@ -37,25 +41,32 @@ def quant_diff(
     report_json: options.ReportJson = None,
 ) -> None:
     """Quantize everything, and show where it drifts from the reference."""
-    from firefly_bridge.recipes import taps
-    from firefly_bridge.recipes.study import Setup, Study
+    from firefly_bridge.recipes.drift import attribution, measure_drift
+    from firefly_bridge.recipes.experiment import Experiment
+    from firefly_bridge.recipes.reference import read_reference
+    from firefly_bridge.recipes.workload import Workload
     from firefly_bridge.schemes import parse_scheme
 
-    stored = taps.read_reference(reference)
-    setup = Setup(
-        candidate or stored.manifest.model_id, inputs, device, candidate_dtype or stored.manifest.dtype, include_padding
-    )
-    study = Study(setup, parse_scheme(scheme, group_size, rounding))
-    rows = taps.drift(study.runner, study.candidate(study.sites), setup.batches(study.runner, padded=True), stored)
-    report = {"scheme": scheme, "skipped": study.skipped, **taps.attribution(rows, top_n), "taps": rows}
-    print_table(
-        ("Tap", "Drift", "Largest change"),
-        [(row["tap"], f"{row['rel_mean']:.2%}", f"{row['max_abs_diff']:.3g}") for row in report["worst_taps"]],
-    )
+    stored = read_reference(reference)
+    model = candidate or stored.manifest.model_id
+    dtype = candidate_dtype or stored.manifest.dtype
+    workload = Workload(model, inputs, device, dtype, include_padding)
+    experiment = Experiment(workload, parse_scheme(scheme, group_size, rounding))
+    if not candidate:  # A model that the user names is meant to be compared, whatever its weights.
+        stored.check_weights(experiment.runner.layout, model)
+    drifts = measure_drift(experiment, experiment.candidate(experiment.sites), stored)
+    report: dict[str, Any] = {"scheme": scheme, "skipped": experiment.skipped}
+    report |= attribution(drifts, top_n)
+    report["taps"] = drifts
+
+    rows = []
+    for drift in report["worst_taps"]:
+        rows.append((drift["tap"], f"{drift['rel_mean']:.2%}", f"{drift['max_abs_diff']:.3g}"))
+    print_table(("Tap", "Drift", "Largest change"), rows)
     say(f"First to drift: {report['first_divergent_tap']}")
-    options.print_notes(study)
-    options.save_report(report_json, report)
-    if rel_threshold and not all(row["rel_mean"] <= rel_threshold for row in rows):
+    print_skipped(experiment.skipped)
+    save_report(report_json, report)
+    if rel_threshold and not all(drift["rel_mean"] <= rel_threshold for drift in drifts):
         say(f"Drift is over the threshold of {rel_threshold:.2%}.")
         raise Exit(1)
 
@@ -73,35 +84,31 @@ def quant_diagnose(
     report_json: options.ReportJson = None,
 ) -> None:
     """Name the signatures of quantization trouble, with evidence and a treatment for each."""
-    from firefly_bridge.recipes import diagnosis, steps, taps
-    from firefly_bridge.recipes.study import Setup, Study
+    from firefly_bridge.recipes.diagnosis import activation_outliers, diagnose, padding_mask
+    from firefly_bridge.recipes.experiment import Experiment
+    from firefly_bridge.recipes.reference import read_reference
+    from firefly_bridge.recipes.workload import Workload
     from firefly_bridge.schemes import parse_scheme
 
     if with_sensitivity and not inputs:
         raise OrcaError("--with-sensitivity runs the model, so it needs --inputs")
-    stored = taps.read_reference(reference)
-    study = (
-        Study(
-            Setup(stored.manifest.model_id, inputs, device, stored.manifest.dtype, include_padding),
-            parse_scheme(scheme),
-        )
-        if inputs
-        else None
-    )
-    mask = (
-        stored.mask
-        if stored.mask is not None or not study
-        else taps.mask_of(study.setup.batches(study.runner, padded=True))
-    )
-    if mask is None and not include_padding:
+    stored = read_reference(reference)
+    experiment = None
+    if inputs:
+        workload = Workload(stored.manifest.model_id, inputs, device, stored.manifest.dtype, include_padding)
+        experiment = Experiment(workload, parse_scheme(scheme))
+        stored.check_weights(experiment.runner.layout, workload.model)
+    mask = padding_mask(stored, experiment)
+    if include_padding:
+        mask = None
+    elif mask is None:
         say("This reference doesn't record its padding, so every position counts. Give --inputs to mask it.")
-    if mask is not None and any(values.shape[:2] != mask.shape for values in stored.taps.values()):
-        raise OrcaError("the reference was captured on other inputs")
-    outliers = diagnosis.activation_outliers(stored.taps, None if include_padding else mask, bits, concentration)
-    report = steps.diagnose(outliers, study, with_sensitivity)
-    options.print_findings(report["findings"], top_n)
+    outliers = activation_outliers(stored.taps, mask, bits, concentration)
+    report = diagnose(outliers, experiment, with_sensitivity)
+
+    print_findings(report["findings"], top_n)
     say(f"{len(report['findings'])} findings. Looked for: {', '.join(report['measured'])}.")
-    options.save_report(report_json, report)
+    save_report(report_json, report)
 
 
 def quant_salience(
@@ -114,15 +121,15 @@ def quant_salience(
     report_json: options.ReportJson = None,
 ) -> None:
     """Rank matrices by how much a few input channels stand out."""
-    from firefly_bridge.recipes import diagnosis
-    from firefly_bridge.recipes.study import Setup
+    from firefly_bridge.recipes.diagnosis import saliences, salient_channels
+    from firefly_bridge.recipes.workload import Workload
 
-    setup = Setup(model, inputs, device, dtype, include_padding)
-    runner = setup.open()
-    rows = diagnosis.saliences(runner, setup.batches(runner))
-    report = {"saliences": rows, "findings": diagnosis.salient_channels(rows)}
-    print_table(
-        ("Matrix", "Concentration"), [(row["fqn"], f"{row['salience_concentration']:.1f}x") for row in rows[:top_n]]
-    )
-    options.print_findings(report["findings"], top_n)
-    options.save_report(report_json, report)
+    workload = Workload(model, inputs, device, dtype, include_padding)
+    runner = workload.open_runner()
+    ranked = saliences(runner, workload.batches(runner))
+    findings = salient_channels(ranked)
+
+    rows = [(salience["fqn"], f"{salience['salience_concentration']:.1f}x") for salience in ranked[:top_n]]
+    print_table(("Matrix", "Concentration"), rows)
+    print_findings(findings, top_n)
+    save_report(report_json, {"saliences": ranked, "findings": findings})

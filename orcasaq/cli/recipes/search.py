@@ -1,11 +1,14 @@
+"""The verbs that search for units to keep in high precision."""
+
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from ...errors import OrcaError
 from ..output import print_table, say
 from . import options
+from .reports import print_build_command, print_findings, print_points, print_skipped, save_plot, save_report
 
 
 def quant_sensitivity(
@@ -25,22 +28,22 @@ def quant_sensitivity(
     report_json: options.ReportJson = None,
 ) -> None:
     """Rank units by how much quantizing them moves the output."""
+    from firefly_bridge.recipes.experiment import Experiment
     from firefly_bridge.recipes.search import sensitivity
-    from firefly_bridge.recipes.study import Setup, Study
+    from firefly_bridge.recipes.workload import Workload
     from firefly_bridge.schemes import parse_scheme
 
-    study = Study(
-        Setup(model, inputs, device, dtype, include_padding), parse_scheme(scheme, group_size, rounding), granularity
-    )
-    report = sensitivity(study, strategy, keep_k, max_measurements)
+    workload = Workload(model, inputs, device, dtype, include_padding)
+    experiment = Experiment(workload, parse_scheme(scheme, group_size, rounding), granularity)
+    report = sensitivity(experiment, strategy, keep_k, max_measurements)
+
     say(f"All quantized: {report['full_quant_divergence']:.2%} divergence")
-    print_table(
-        ("Unit", "Sensitivity"), [(unit["unit"], f"{unit['sensitivity']:.2%}") for unit in report["units"][:top_n]]
-    )
+    rows = [(unit["unit"], f"{unit['sensitivity']:.2%}") for unit in report["units"][:top_n]]
+    print_table(("Unit", "Sensitivity"), rows)
     say(f"Keep in high precision: {', '.join(report['keep_high_precision'])}")
-    options.print_findings(report["findings"], top_n)
-    options.print_notes(study)
-    options.save_report(report_json, report)
+    print_findings(report["findings"], top_n)
+    print_skipped(experiment.skipped)
+    save_report(report_json, report)
 
 
 def quant_recipe(
@@ -69,52 +72,44 @@ def quant_recipe(
     report_json: options.ReportJson = None,
 ) -> None:
     """Find which units to keep in high precision: a recovery curve, or the fewest that meet a bar."""
-    from firefly_bridge.recipes import search
-    from firefly_bridge.recipes.files import Exports
-    from firefly_bridge.recipes.metrics import Bar, make_metric
-    from firefly_bridge.recipes.study import Setup, Study
-    from firefly_bridge.recipes.treatments import Awq, SmoothQuant
+    from firefly_bridge.recipes.bar import Bar
+    from firefly_bridge.recipes.experiment import Experiment
+    from firefly_bridge.recipes.exports import Exports
+    from firefly_bridge.recipes.metrics import make_metric
+    from firefly_bridge.recipes.search import meet_bar, recovery_curve
+    from firefly_bridge.recipes.treatments import Awq, SmoothQuant, Treatments
+    from firefly_bridge.recipes.workload import Workload
     from firefly_bridge.schemes import parse_scheme
 
-    ks, bar = k_values.replace(",", " ").split(), Bar.parse(accuracy_bar) if accuracy_bar else None
-    if not all(k.isdecimal() for k in ks):
-        raise OrcaError(f"--k-values must be whole numbers such as 1,2,4,8, not {k_values!r}")
+    bar = Bar.parse(accuracy_bar) if accuracy_bar else None
+    ks = _parse_k_values(k_values)
     if not bar and (evaluation or metric != "perplexity"):
         raise OrcaError("--eval and --metric are used only with --accuracy-bar")
-    study = Study(
-        Setup(model, inputs, device, dtype, include_padding), parse_scheme(scheme, group_size, rounding), granularity
-    )
-    treatments = (*[SmoothQuant()] * smoothquant, *[Awq(group_size=study.scheme.group_size)] * awq)
-    rest = (max_measurements, treatments, Exports(export, export_policy))
+    workload = Workload(model, inputs, device, dtype, include_padding)
+    experiment = Experiment(workload, parse_scheme(scheme, group_size, rounding), granularity)
+    exports = Exports(export, export_policy)
+    treatments: Treatments = ()
+    if smoothquant:
+        treatments += (SmoothQuant(),)
+    if awq:
+        treatments += (Awq(group_size=experiment.scheme.group_size),)
+
     if bar:
-        report = search.meet_bar(
-            study, strategy, bar, make_metric(study.runner, metric, evaluation, eval_max_length), *rest
-        )
+        judge = make_metric(experiment.runner, metric, evaluation, eval_max_length)
+        report = meet_bar(experiment, strategy, bar, judge, max_measurements, treatments, exports)
         say(f"{report['metric']}: {report['baseline_metric']:.4g} in float, and the bar is {report['threshold']:.4g}")
-        _show(report, report["evaluated"], "metric", report["chosen_k"], plot)
     else:
-        report = search.recovery_curve(study, strategy, list(map(int, ks)), recovery_target, *rest)
+        report = recovery_curve(experiment, strategy, ks, recovery_target, max_measurements, treatments, exports)
         say(f"All quantized: {report['full_quant_divergence']:.2%} divergence")
-        _show(report, report["curve"], "output_divergence", report["recommended_k"], plot)
-    options.print_notes(study, export_policy)
-    options.save_report(report_json, report)
+    print_points(report)
+    save_plot(plot, report)
+    print_skipped(experiment.skipped)
+    print_build_command(export_policy, rounding)
+    save_report(report_json, report)
 
 
-def _show(report: dict[str, Any], points: list[dict[str, Any]], key: str, chosen: int, plot: Path | None) -> None:
-    measure, frontier = report.get("metric", "Divergence"), report["pareto_frontier_ks"]
-    rows = []
-    for point in points:
-        k, verdict = point["k"], f"{point['recovery']:.1%}" if "recovery" in point else point["passes"]
-        marks = {"frontier": k in frontier, "knee": k == report["knee_k"], "chosen": k == chosen}
-        rows.append((k, f"{point[key]:.4g}", verdict, f"{point['exact_bytes']:,}", ", ".join(filter(marks.get, marks))))
-    print_table(("Kept", measure, "Passes" if "bar" in report else "Recovery", "Model bytes", ""), rows)
-    kept = next(point["kept_units"] for point in points if point["k"] == chosen)
-    say(f"Keep {chosen}: {', '.join(kept) or 'nothing'} ({report['measurements']} measurements)")
-    if plot:
-        from orcasaq.plots import frontier_plot
-
-        from ...documents import write_atomically
-
-        placed = {point["k"]: (point["exact_bytes"], point[key], f"k={point['k']}") for point in points}
-        series = {"frontier": [placed[k] for k in frontier], "knee": [placed[report["knee_k"]]]}
-        write_atomically(plot, frontier_plot(series, measure, log=False))
+def _parse_k_values(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() for word in words):
+        raise OrcaError(f"--k-values must be whole numbers such as 1,2,4,8, not {text!r}")
+    return [int(word) for word in words]

@@ -1,3 +1,5 @@
+"""The verbs that apply a recipe: a given one, or one chosen from a diagnosis."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -5,6 +7,9 @@ from typer import Option
 
 from ..output import print_json, say
 from . import options
+from .reports import print_build_command, print_findings, print_skipped, save_report
+
+AUTO_FINDINGS_SHOWN = 3
 
 
 def quant_step(
@@ -24,20 +29,25 @@ def quant_step(
     report_json: options.ReportJson = None,
 ) -> None:
     """Apply a recipe, and print as JSON whether it meets the bar, what it costs and where it drifts."""
-    from firefly_bridge.recipes import files, steps, taps
-    from firefly_bridge.recipes.metrics import Bar, make_metric
-    from firefly_bridge.recipes.study import Setup, Study
+    from firefly_bridge.recipes.bar import Bar
+    from firefly_bridge.recipes.experiment import Experiment
+    from firefly_bridge.recipes.exports import Exports
+    from firefly_bridge.recipes.files import read_recipe
+    from firefly_bridge.recipes.metrics import make_metric
+    from firefly_bridge.recipes.reference import read_reference
+    from firefly_bridge.recipes.step import judge_recipe
+    from firefly_bridge.recipes.workload import Workload
 
-    recipe, stored, parsed = files.read_recipe(policy), taps.read_reference(reference), Bar.parse(bar)
-    study = Study(
-        Setup(recipe.model_id, inputs, device, dtype or stored.manifest.dtype, include_padding), recipe.parsed_scheme()
-    )
-    judge = make_metric(study.runner, metric, evaluation, eval_max_length)
-    report = steps.step(
-        study, recipe, stored, judge, parsed, baseline_metric, top_n, files.Exports(policy=export_policy)
-    )
+    recipe = read_recipe(policy)
+    stored = read_reference(reference)
+    parsed_bar = Bar.parse(bar)
+    workload = Workload(recipe.model_id, inputs, device, dtype or stored.manifest.dtype, include_padding)
+    experiment = Experiment(workload, recipe.parsed_scheme())
+    judge = make_metric(experiment.runner, metric, evaluation, eval_max_length)
+    exports = Exports(policy=export_policy)
+    report = judge_recipe(experiment, recipe, stored, judge, parsed_bar, baseline_metric, top_n, exports)
     print_json(report)
-    options.save_report(report_json, report)
+    save_report(report_json, report)
 
 
 def quant_auto(
@@ -57,17 +67,24 @@ def quant_auto(
     report_json: options.ReportJson = None,
 ) -> None:
     """Diagnose, treat, measure, and keep the treatment only if it helped."""
-    from firefly_bridge.recipes import files, steps
+    from firefly_bridge.recipes.auto import choose_recipe
+    from firefly_bridge.recipes.experiment import Experiment
+    from firefly_bridge.recipes.exports import Exports
     from firefly_bridge.recipes.metrics import make_metric
-    from firefly_bridge.recipes.study import Setup, Study
+    from firefly_bridge.recipes.workload import Workload
     from firefly_bridge.schemes import parse_scheme
 
-    study = Study(Setup(model, inputs, device, dtype, include_padding), parse_scheme(scheme, group_size, rounding))
-    perplexity = make_metric(study.runner, "perplexity", evaluation, eval_max_length)
-    report = steps.auto(study, perplexity, with_sensitivity, files.Exports(export, export_policy))
-    options.print_findings(report["findings"], 3)
-    say(f"Route: {'; '.join(report['routing']) or f'nothing found has a treatment for {scheme}'}")
-    say("Perplexity: {fp:.3f} in float, {plain:.3f} plain, {routed:.3f} routed".format(**report["perplexity"]))
+    workload = Workload(model, inputs, device, dtype, include_padding)
+    experiment = Experiment(workload, parse_scheme(scheme, group_size, rounding))
+    perplexity = make_metric(experiment.runner, "perplexity", evaluation, eval_max_length)
+    report = choose_recipe(experiment, perplexity, with_sensitivity, Exports(export, export_policy))
+
+    print_findings(report["findings"], AUTO_FINDINGS_SHOWN)
+    route = "; ".join(report["routing"]) or f"nothing found has a treatment for {scheme}"
+    say(f"Route: {route}")
+    measured = report["perplexity"]
+    say(f"Perplexity: {measured['fp']:.3f} in float, {measured['plain']:.3f} plain, {measured['routed']:.3f} routed")
     say(f"Chosen: {report['chosen']}")
-    options.print_notes(study, export_policy)
-    options.save_report(report_json, report)
+    print_skipped(experiment.skipped)
+    print_build_command(export_policy, rounding)
+    save_report(report_json, report)
