@@ -195,3 +195,22 @@ def test_torchao_weights_are_freed_without_waiting_for_the_collector(scheme):
         assert held() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("spare_bytes", "expected_loads"), [(1 << 30, 1), (0, 2)])
+def test_weights_that_are_needed_again_are_kept_if_there_is_room(releases, monkeypatch, spare_bytes, expected_loads):
+    runner = Runner.open(releases("llama"), "cpu")
+    first, second = [site for site in runner.layer_sites[0] if site.linears][:2]
+    loaded = []
+    load = Rounded.load
+
+    def counting_load(variant, site, layout):
+        loaded.append(site)
+        return load(variant, site, layout)
+
+    monkeypatch.setattr(Rounded, "load", counting_load)
+    monkeypatch.setattr("firefly_bridge.running.runner.SPARE_BYTES", spare_bytes)
+    coarse = nearest(2, 32)
+    runner.sweep([{first: coarse}, {}, {first: coarse, second: coarse}], BATCHES)
+    assert loaded.count(first) == expected_loads
+    assert all(parameter.is_meta for parameter in runner.layers[0].parameters())
