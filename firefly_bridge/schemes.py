@@ -10,6 +10,7 @@ from torch import nn
 from orcasaq.errors import OrcaError
 from orcasaq.formats.encoded import Encoded
 from orcasaq.formats.quant import BITS, GROUP_SIZES, Quant
+from orcasaq.planning.copying import is_copied_at
 from orcasaq.planning.layout import Layout
 from orcasaq.rounding.kernels import matrices
 from orcasaq.rounding.methods import Quantize, Rounding
@@ -166,6 +167,8 @@ class Mlx:
 
     def obstacle(self, site: Site, layout: Layout) -> str | None:
         for form in stored_forms(site, layout):
+            if is_copied_at(layout, form, self.quant.bits):
+                return "a build copies it from the source with no error at this width"
             columns = form.shape[-1]
             if columns % self.group_size:
                 return _uneven_groups(self.group_size, columns)

@@ -15,10 +15,12 @@ class RoleSummary(Record):
     group_size: int | None
     tensors: int  # Counted as the source has them.
     bytes: int
+    mode: str | None = None  # None if they stay float, and in manifests of format 1.
+    copied: bool = False  # From a quantized release, with no error.
 
 
 class Remark(Record):
-    """Tensors that stay float, or have smaller groups than the policy asks for."""
+    """Tensors that stay float, have smaller groups than the policy asks for, or couldn't be copied."""
 
     outcome: str
     reason: str

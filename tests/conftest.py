@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -32,6 +33,21 @@ def releases(tmp_path_factory):
 def release(releases, tmp_path):
     """A tiny FP8 DeepSeek-V3 that the test may change."""
     return shutil.copytree(releases(), tmp_path / "release")
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Writes a release of just these tensors, of a type that no runtime has."""
+    from safetensors.torch import save_file
+
+    def write(tensors, settings=None, **config):
+        folder = tmp_path / "source"
+        folder.mkdir(exist_ok=True)
+        save_file({name: value.contiguous().clone() for name, value in tensors.items()}, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps({"model_type": "new", "quantization_config": settings} | config))
+        return folder
+
+    return write
 
 
 @pytest.fixture

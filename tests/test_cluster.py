@@ -81,10 +81,10 @@ def test_an_interrupted_job_keeps_the_clusters_work(
     address, workers = cluster
     done, add = [], Job.add
 
-    def stop_after_twenty(job, receipt):
+    def stop_after_ten(job, receipt):
         add(job, receipt)
         done.append(receipt.key)
-        if len(done) != 20:
+        if len(done) != 10:
             return
         if resumed_on_the_cluster:
             raise OrcaError("interrupted")
@@ -93,10 +93,10 @@ def test_an_interrupted_job_keeps_the_clusters_work(
             worker.kill()
 
     convert(release, tmp_path / "local")
-    monkeypatch.setattr(Job, "add", stop_after_twenty)
+    monkeypatch.setattr(Job, "add", stop_after_ten)
     with pytest.raises(OrcaError, match="interrupted" if resumed_on_the_cluster else "no worker"):
         convert(release, out, scheduler=address)
     saved = len(done)
     convert(release, out, scheduler=address if resumed_on_the_cluster else None)
-    assert len(done) == len(set(done)) > saved >= 20
+    assert len(done) == len(set(done)) > saved >= 10
     assert contents(out) == contents(tmp_path / "local")

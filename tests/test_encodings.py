@@ -1,10 +1,7 @@
-import json
-
 import mlx.core as mx
 import pytest
 import torch
 from helpers import assert_rounded_as_mlx, convert, mlx_tensors, plan, to_mlx, write_policy
-from safetensors.torch import save_file
 
 from orcasaq import OrcaError
 from tools.encode_fp8 import encode, expand, fp8_settings
@@ -16,18 +13,6 @@ CHANNELS = {
     "quant_method": "compressed-tensors",
     "config_groups": {"g": {"weights": {"type": "float", "num_bits": 8}}},
 }
-
-
-@pytest.fixture
-def source(tmp_path):
-    def write(tensors, settings=None, **config):
-        folder = tmp_path / "source"
-        folder.mkdir(exist_ok=True)
-        save_file({name: value.contiguous() for name, value in tensors.items()}, folder / "model.safetensors")
-        (folder / "config.json").write_text(json.dumps({"model_type": "new", "quantization_config": settings} | config))
-        return folder
-
-    return write
 
 
 def fp8(shape, block, scale_dtype=torch.float32):
@@ -136,7 +121,7 @@ def test_float_sources_are_selected_by_role(source, out, dtype, scales):
     tensors = built(folder, out)
     assert_rounded_as_mlx(tensors, UP, values, 4, 64, scales)
     assert "model.embed_tokens.scales" not in tensors
-    assert "no FP8 marker" in plan(folder)["notes"][0]
+    assert "Nothing in the source is quantized" in plan(folder)["notes"][0]
 
 
 def test_groups_shrink_to_fit_or_the_tensor_stays_float(source, out):
@@ -175,10 +160,12 @@ def test_other_tensors_keep_their_bytes_and_dtype(source, out):
 
 
 CODES, BLOCKS = torch.zeros(384, 128).to(torch.float8_e4m3fn), fp8_settings((128, 128))
-INT4 = {
-    "quant_method": "compressed-tensors",
-    "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4}}},
-}
+PACKED = {"weight_packed": torch.ones(8, 16).int(), "weight_scale": torch.ones(8, 1)}
+
+
+def integers(bits=4, **weights):
+    scheme = {"type": "int", "num_bits": bits} | weights
+    return {"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": scheme}}}
 
 
 @pytest.mark.parametrize(
@@ -198,13 +185,24 @@ INT4 = {
         ({"weight": CODES}, BLOCKS, r"model.safetensors: .*up_proj.weight is FP8 but has no scale"),
         ({"weight_scale_inv": torch.ones(3, 1)}, BLOCKS, "which is missing"),
         ({"weight": CODES.bfloat16(), "weight_scale_inv": torch.ones(3, 1)}, BLOCKS, "is BF16, not FP8"),
-        ({"weight": CODES.view(torch.int8), "scale": torch.ones(384, 8)}, BLOCKS, "FP4"),
+        ({"weight": CODES.view(torch.int8), "scale": torch.ones(384, 8)}, BLOCKS, r"scale grid of \[384, 8\]"),
+        ({"weight": CODES.view(torch.uint8)}, BLOCKS, "has no scales that fit"),
         ({"weight": CODES.view(torch.float8_e4m3fnuz)}, BLOCKS, "up_proj.weight has the unsupported dtype"),
         ({"qweight": torch.ones(2, 2).int()}, {"quant_method": "gptq"}, "GPTQ"),
         ({"qweight": torch.ones(2, 2).int()}, {"quant_method": "awq"}, "AWQ"),
-        ({"weight": CODES}, {"quant_method": "mxfp4"}, "MXFP4"),
-        ({"weight": CODES}, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "FP4"),
-        ({"weight": CODES}, INT4, "INT4"),
+        (PACKED, integers(3), "packed INT3"),
+        (PACKED, None, "doesn't say how many bits"),
+        (PACKED, integers(symmetric=False), "asymmetrically"),
+        (PACKED | {"weight_zero_point": torch.ones(1, 1).int()}, integers(), "asymmetrically"),
+        (PACKED | {"weight_g_idx": torch.ones(128).int()}, integers(), "reordered groups"),
+        (PACKED | {"pre_quant_scale": torch.ones(128)}, integers(), "smoothed inputs"),
+        (PACKED, integers() | {"transform_config": {"config_groups": {"R1": {}}}}, "rotations"),
+        ({"weight": CODES.view(torch.uint8), "weight_scale": CODES[:, :16]}, None, "NVFP4, but .*weight_scale_2"),
+        (
+            {"weight": CODES.view(torch.uint8), "weight.absmax": torch.ones(4)},
+            {"quant_method": "bitsandbytes"},
+            "BITSAND",
+        ),
     ],
 )
 def test_other_encodings_are_refused_by_name_before_any_output(source, out, tensors, settings, message):
@@ -217,3 +215,43 @@ def test_an_mlx_build_is_refused_as_a_source(release, out):
     convert(release, out)
     with pytest.raises(OrcaError, match="already an MLX build"):
         plan(out)
+
+
+def test_each_tensor_takes_the_declared_block_that_fits_it(source, out):
+    blocks = {
+        "self_attn.q_proj": (128, 128),
+        "mlp.up_proj": (1, 64),
+        "mlp.down_proj": (1, 256),
+        "mlp.gate_proj": (64, 32),
+    }
+    tensors, expected = {}, {}
+    for module, block in blocks.items():
+        name = f"model.layers.0.{module}"
+        tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"], expected[name] = fp8((200, 256), block)
+    tensors[f"{UP[:-7]}gate_proj.weight_scale"] = tensors[f"{UP[:-7]}gate_proj.weight_scale"][:, None, :, None]
+    schemes = [{"block_structure": [128, 128]}, {"group_size": 64}, {"block_structure": [64, 32]}]
+    settings = {"quant_method": "modelopt", "config_groups": {n: {"weights": each} for n, each in enumerate(schemes)}}
+    found = built(source(tensors, settings), out)
+    for name, values in expected.items():
+        assert_rounded_as_mlx(found, name, values, 4, 64)
+
+
+def test_the_shards_of_a_table_may_share_one_scale(source, out):
+    codes, scale, expected = fp8((64, 64), (64, 64))
+    table = "model.layers.0.ngram"
+    tensors = {f"{table}.shard_{n}.weight": half.clone() for n, half in enumerate(codes.chunk(2))}
+    found = built(source(tensors | {f"{table}.weight_scale": scale[0]}, BLOCKS), out)
+    for n, half in enumerate(expected.chunk(2)):
+        assert_rounded_as_mlx(found, f"{table}.shard_{n}", half, 4, 64)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"quant_method": "gptq"}, {"quant_method": "mxfp4"}, {"quant_method": None}, integers(symmetric=False), BLOCKS],
+)
+def test_settings_and_kv_scales_left_beside_float_weights_are_ignored(source, out, settings):
+    values = torch.randn(8, 64).bfloat16()
+    tensors = {f"{UP}.weight": values, "model.layers.0.self_attn.k_scale": torch.ones(1)}
+    found = built(source(tensors, settings, quantization={"bits": 4, "group_size": 64}), out)
+    assert_rounded_as_mlx(found, UP, values, 4, 64)
+    assert len(found) == 3

@@ -138,7 +138,7 @@ def test_a_plan_that_leaves_most_parameters_float_is_refused_unless_told_to(rele
 
     source = copy_of(releases, tmp_path, "deepseek_v3")
     tiny.edit_tensors(source, unencode_the_mlps)
-    with pytest.raises(OrcaError, match=r"\d\d% of the parameters would stay float.*switch_mlp.*not FP8"):
+    with pytest.raises(OrcaError, match=r"\d\d% of the parameters would stay float.*switch_mlp.*not quantized"):
         plan(source)
     for setting in ("keep_float", "include_float"):
         assert plan(source, policy=write_policy(tmp_path, {"role": "routed", setting: True}))

@@ -103,7 +103,8 @@ def _entries_in_every_format(subject: Subject, units: list[Unit]) -> dict[Unit, 
 
 def _weight_error(layout: Layout, entry: Entry) -> float:
     """Relative squared error, on a sample of rows."""
-    assert isinstance(entry.action, Quantize)
+    if not isinstance(entry.action, Quantize):
+        return 0.0
     sample = entry.tensor.parts[0].cut(0, _SAMPLE_ROWS)
     exact = slab_values(layout, entry.tensor, None)(sample)
     rounded = slab_values(layout, entry.tensor, entry.action)(sample)

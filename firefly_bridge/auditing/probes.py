@@ -37,7 +37,7 @@ class Probe:
     def wide_at(self, sites: Iterable[Site]) -> Candidate | None:
         if self.wide is None:
             return None
-        return {site: self.wide[site] for site in sites}
+        return {site: self.wide[site] for site in sites if site in self.wide}  # The rest are exact copies.
 
 
 def make_probe(subject: Subject, sites: list[Site]) -> Probe:

@@ -4,9 +4,11 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from orcasaq.errors import OrcaError, OverBudget
+from orcasaq.planning.copying import is_copied_at
 
 from ..running.sites import Site
 from ..running.variants import stored_forms
+from .probes import probed_quants
 from .request import Subject
 
 
@@ -26,6 +28,7 @@ def measurable_sites(subject: Subject) -> tuple[list[Site], dict[str, str]]:
         for form in stored_forms(its_site, layout):
             site_of[form.name] = its_site
 
+    probed, _ = probed_quants(subject.prior)
     sites = []
     skipped = {}
     for entry in subject.prior.entries:
@@ -34,6 +37,8 @@ def measurable_sites(subject: Subject) -> tuple[list[Site], dict[str, str]]:
         site = site_of.get(entry.tensor.name)
         if site is None or entry.tensor.layer is None:
             skipped[entry.tensor.path] = "it is not part of a decoder layer that runs on text"
+        elif not subject.scheme and is_copied_at(layout, entry.tensor, probed.bits):
+            skipped[entry.tensor.path] = "it is copied from the source with no error at this width"
         elif subject.scheme and (obstacle := subject.scheme.obstacle(site, layout)):
             skipped[entry.tensor.path] = obstacle
         else:

@@ -131,7 +131,9 @@ class Site:
             values = torch.from_numpy(array)
             if slab.transposed:
                 values = values.T
-            all_rows[slab.rows.start : slab.rows.stop, slab.columns.start : slab.columns.stop].copy_(values)
+            if isinstance(slab.rows, tuple):  # Only a slice casts and moves as it copies.
+                values = values.to(whole)
+            all_rows[_as_index(slab.rows), _as_index(slab.columns)] = values
         return whole
 
     def _allocate(self, shape: tuple[int, ...]) -> torch.Tensor:
@@ -144,4 +146,10 @@ class Site:
 
 def stored_shape(tensor: ModelTensor) -> tuple[int, ...]:
     """Its shape in the release."""
-    return tensor.parts[0].weight.stored.shape
+    return tensor.parts[0].weight.shape
+
+
+def _as_index(positions: range | tuple[int, ...]) -> slice | list[int]:
+    if isinstance(positions, range):
+        return slice(positions.start, positions.stop, positions.step)
+    return list(positions)

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from ..errors import OrcaError
-from ..source.checkpoint import CONFIG
 
+CONFIG = "config.json"
 BUILD_NAME = re.compile(r"\dbit")
 JOURNAL = ".orcasaq-journal"  # Present for as long as a conversion is unfinished.
 

@@ -10,18 +10,20 @@ import numpy as np
 
 from ..documents import validate
 from ..errors import OrcaError
-from ..formats.dtypes import widen
-from ..formats.quant import Packed, Quant
+from ..formats.dtypes import NotFinite, widen
+from ..formats.quant import GLOBAL_DIVISOR, GLOBAL_MULTIPLIER, Packed, Quant
 from ..formats.safetensors import Stored
 from ..planning.experts import ONE_EXPERT
 from ..planning.families.family import Family, find_family
 from ..planning.layout import Layout
 from ..planning.tensors import ModelTensor
-from ..rounding.kernels.matrices import dequantize
+from ..rounding.kernels.matrices import as_encoded, decode, dequantize
 from ..source.checkpoint import Checkpoint, open_checkpoint
+from ..source.encodings.scales import under_global
 from ..source.slabs import Slab
 from .manifest import MANIFEST, Manifest, read_manifest
 
+_COMPANIONS = (".scales", ".biases", f".{GLOBAL_MULTIPLIER}", f".{GLOBAL_DIVISOR}", ".global_scale")
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?!lm_head)")
 
 
@@ -58,7 +60,7 @@ class BuildReader:
         # By module key: one tensor, or one for each expert by number where a tool left them unstacked.
         self.modules: dict[str, dict[int, Stored]] = defaultdict(dict)
         for name, stored in self.checkpoint.tensors.items():
-            if not name.endswith((".scales", ".biases")):
+            if not name.endswith(_COMPANIONS):
                 self._add_module(name, stored)
 
     @property
@@ -90,6 +92,8 @@ class BuildReader:
         if not self.companion(self._first(tensor), "scales"):
             return None
         quant = self.declared_quant(module_key(tensor.path))
+        if self.companion(self._first(tensor), "global_scale"):
+            raise OrcaError(f"{tensor.path} has mlx-lm's form of NVFP4's global scale, which OrcaSAQ can't decode")
         if not quant.is_supported:
             raise OrcaError(
                 f"{tensor.path} is {quant.mode} with {quant.bits} bits in groups of {quant.group_size}, "
@@ -155,5 +159,21 @@ class BuildReader:
             (stored,) = fields
             values = stored.array(read, stored.elements(row * columns, (row + rows) * columns))
             return widen(values, stored.dtype).reshape(shape)
-        weight, scales, biases = (field.array(read, field.rows(row, row + rows)).reshape(rows, -1) for field in fields)
-        return dequantize(Packed(weight, widen(scales, fields[1].dtype), widen(biases, fields[2].dtype)), quant)
+        weight, *grids = (field.array(read, field.rows(row, row + rows)).reshape(rows, -1) for field in fields)
+        if quant.is_affine:
+            scales, biases = (widen(grid, field.dtype) for grid, field in zip(grids, fields[1:]))
+            return dequantize(Packed(weight, scales, biases), quant)
+        matrix = as_encoded(Packed(weight, *grids), quant)
+        try:
+            return decode(matrix._replace(scales=self._under_global(fields[0], row, matrix.scales)), "F32")
+        except NotFinite as error:
+            raise OrcaError(f"{fields[0]} holds {error}") from None
+
+    def _under_global(self, weight: Stored, row: int, scales: np.ndarray) -> np.ndarray:
+        divisor = self.companion(weight, GLOBAL_DIVISOR)
+        stored = divisor or self.companion(weight, GLOBAL_MULTIPLIER)
+        if stored is None:
+            return scales
+        values = widen(stored.array(self.checkpoint.store.read), stored.dtype)
+        matrix = row // weight.shape[-2] if len(values) > 1 else 0
+        return under_global(scales, values[matrix], divides=divisor is not None)

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ..artifact.naming import build_label
 from . import options
 from .output import say, size
 
@@ -43,4 +44,4 @@ def convert(
         scheduler=scheduler,
     )
     for build in summary["builds"]:
-        say(f"{build['path']}: {build['bits']}-bit, policy {build['policy']}, {size(build['tensor_bytes'])}")
+        say(f"{build['path']}: {build_label(build['bits'])}, policy {build['policy']}, {size(build['tensor_bytes'])}")

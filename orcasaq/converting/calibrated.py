@@ -46,7 +46,8 @@ def write_calibrated(
 
 
 def _distinct_actions(outputs: tuple[Output, ...]) -> list[Quantize]:
-    return sorted({output.action for output in outputs if isinstance(output.action, Quantize)})
+    actions = {output.action for output in outputs if isinstance(output.action, Quantize)}
+    return sorted(action for action in actions if action.rounding is Rounding.CALIBRATED)
 
 
 def _keep_earlier(job: Job, key: str) -> bool:

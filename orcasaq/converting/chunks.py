@@ -5,6 +5,7 @@ Chunks are independent and can be run twice, which is all that threads, resuming
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from ..planning.layout import Layout
 from ..planning.plan import Build
 from ..planning.tensors import ModelTensor
 from ..rounding.importance import importances
-from ..rounding.methods import Quantize, Rounding
+from ..rounding.methods import Rounding
 from ..source.slabs import Slab
 from ..verifying.survey import Extent, extents_of, in_chunks, in_file_order
 from ..verifying.zeros import Dense, dense_tensors
@@ -33,7 +34,7 @@ class Piece(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An extent and the pieces that lie in it: one, both halves of a transposed expert, or none if nothing uses it."""
+    """An extent and the pieces that lie in it: mostly one, several if they interleave, or none if nothing uses it."""
 
     extent: Extent
     pieces: list[Piece]
@@ -59,7 +60,7 @@ class Chunk(NamedTuple):
         for step in self.steps:
             yield step.extent.span
             for piece in step.pieces:
-                yield from piece.slab.scale_spans()
+                yield from piece.slab.side_spans()
 
 
 def outputs_by_tensor(folders: dict[Build, Path]) -> dict[ModelTensor, tuple[Output, ...]]:
@@ -71,41 +72,60 @@ def outputs_by_tensor(folders: dict[Build, Path]) -> dict[ModelTensor, tuple[Out
 
 
 def uses(rounding: Rounding, outputs: tuple[Output, ...]) -> bool:
-    return any(isinstance(output.action, Quantize) and output.action.rounding is rounding for output in outputs)
+    return any(output.is_rounded_by(rounding) for output in outputs)
 
 
 class Chunks:
     """A job's chunks, in the order of the source's bytes. Together they cover every byte of it once.
 
-    Calibrated tensors are only surveyed here.
+    What is calibrated is only surveyed here.
     """
 
     def __init__(self, layout: Layout, outputs: dict[ModelTensor, tuple[Output, ...]]) -> None:
-        self._source = layout.source
+        self._layout = layout
         self._dense = dense_tensors(layout)
         searched = [tensor for tensor in outputs if uses(Rounding.SEARCH, outputs[tensor])]
         importance_of = importances(layout, searched)
         self._parts_by_source: dict[str, list[Piece]] = defaultdict(list)
         for tensor, its_outputs in outputs.items():
-            if uses(Rounding.CALIBRATED, its_outputs):
+            data_free = tuple(output for output in its_outputs if not output.is_rounded_by(Rounding.CALIBRATED))
+            if not data_free:
                 continue
             for row, part in tensor.placed_parts():
-                piece = Piece(part, row, its_outputs, importance_of.get(tensor))
+                piece = Piece(part, row, data_free, importance_of.get(tensor))
                 self._parts_by_source[part.weight.stored.name].append(piece)
 
     def __iter__(self) -> Iterator[Chunk]:
         return map(Chunk, in_chunks(self._sized_steps()))
 
     def _sized_steps(self) -> Iterator[tuple[Step, int]]:
-        for stored in in_file_order(self._source):
+        for stored in in_file_order(self._layout):
             for step in self._steps(stored, self._dense.get(stored.name)):
                 yield step, step.extent.span.nbytes
 
     def _steps(self, stored: Stored, dense: Dense | None) -> list[Step]:
-        if stored.name not in self._parts_by_source:
-            return [Step(extent, []) for extent in extents_of(stored, dense)]
-        by_span: dict[Span, list[Piece]] = defaultdict(list)
-        for part in self._parts_by_source[stored.name]:
+        steps: list[Step] = []
+        reached = stored.start
+        for span, piece in self._pieces_in_order(stored):
+            if span.start < reached:
+                extent, pieces = steps.pop()
+                span = extent.span._replace(stop=max(reached, span.stop))
+                steps.append(Step(Extent(stored, span, dense), [*pieces, piece]))
+            else:
+                steps += _unused(stored, reached, span.start, dense)
+                steps.append(Step(Extent(stored, span, dense), [piece]))
+            reached = span.stop
+        return steps + _unused(stored, reached, stored.span.stop, dense)
+
+    def _pieces_in_order(self, stored: Stored) -> list[tuple[Span, Piece]]:
+        pieces = []
+        for part in self._parts_by_source.get(stored.name, ()):
             for row, slab in part.slab.pieces():
-                by_span[slab.span].append(Piece(slab, part.row + row, part.outputs, part.importance))
-        return [Step(Extent(stored, span, dense), by_span[span]) for span in sorted(by_span)]
+                pieces.append((slab.span, Piece(slab, part.row + row, part.outputs, part.importance)))
+        return sorted(pieces, key=itemgetter(0))
+
+
+def _unused(stored: Stored, start: int, stop: int, dense: Dense | None) -> list[Step]:
+    if start == stop:
+        return []
+    return [Step(extent, []) for extent in extents_of(stored, Span(stored.file, start, stop), dense)]

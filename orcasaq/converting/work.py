@@ -1,24 +1,26 @@
 """Converting one chunk. This runs on a thread, or on a worker of a cluster."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from ..formats.safetensors import Read, Span
-from ..rounding.methods import Copy, Quantize
+from ..rounding.methods import Copy, Quantize, Repack
+from ..rounding.repacking import global_scale, repack_slab
 from ..rounding.slabs import copy_slab, quantize_slab
 from ..source.store import Store
 from ..verifying.survey import Survey
 from .chunks import Chunk, Piece
 from .journal import Receipt
-from .writer import Writer, flush
+from .writer import Output, Writer, flush
 
 
 class _Loaded(NamedTuple):
     piece: Piece
     read: Read  # Serves the piece's bytes from memory.
-    extent_crc: int
+    span_crc: int | None  # Of the bytes that it lies in, if that is known.
 
 
 class _Inputs:
@@ -32,16 +34,19 @@ class _Inputs:
 
     def __iter__(self) -> Iterator[_Loaded]:
         for extent, pieces in self._chunk.steps:
-            held: dict[Span, bytes | memoryview] = {extent.span: self._read(extent.span)}
-            extent_crc = self.survey.add(extent, held[extent.span])
+            data = memoryview(self._read(extent.span))
+            extent_crc = self.survey.add(extent, data)
             self.crc = zlib_ng.crc32(extent_crc.to_bytes(4), self.crc)
             for piece in pieces:
-                for span in piece.slab.scale_spans():
+                own = piece.slab.span
+                offset = own.start - extent.span.start
+                held: dict[Span, bytes | memoryview] = {own: data[offset : offset + own.nbytes]}
+                for span in piece.slab.side_spans():
                     held[span] = self._read(span)
                     self.crc = zlib_ng.crc32(held[span], self.crc)
                 if piece.importance is not None:
                     self.crc = zlib_ng.crc32(piece.importance.data, self.crc)
-                yield _Loaded(piece, held.__getitem__, extent_crc)
+                yield _Loaded(piece, held.__getitem__, extent_crc if own == extent.span else None)
 
 
 def convert_chunk(store: Store, must_flush: bool, chunk: Chunk) -> Receipt:
@@ -49,11 +54,7 @@ def convert_chunk(store: Store, must_flush: bool, chunk: Chunk) -> Receipt:
     inputs = _Inputs(store, chunk)
     with Writer() as writer:
         for loaded in inputs:
-            action = loaded.piece.outputs[0].action  # A tensor is copied for every build, or for none.
-            if isinstance(action, Copy):
-                _write_copies(writer, loaded, action)
-            else:
-                _write_quantized(writer, loaded)
+            _write_piece(writer, loaded)
     if must_flush:
         for shard in writer.shards:
             flush(shard)
@@ -68,20 +69,45 @@ def inputs_crc(store: Store, chunk: Chunk) -> int:
     return inputs.crc
 
 
-def _write_copies(writer: Writer, loaded: _Loaded, action: Copy) -> None:
+def _write_piece(writer: Writer, loaded: _Loaded) -> None:
+    by_action = defaultdict(list)
+    for output in loaded.piece.outputs:
+        by_action[output.action].append(output)
+    roundings = {}
+    for action, outputs in by_action.items():
+        if isinstance(action, Copy):
+            _write_copy(writer, loaded, action, outputs)
+        elif isinstance(action, Repack):
+            _write_repacked(writer, loaded, action, outputs)
+        else:
+            roundings[action] = outputs
+    if roundings:
+        _write_quantized(writer, loaded, roundings)
+
+
+def _write_copy(writer: Writer, loaded: _Loaded, action: Copy, outputs: list[Output]) -> None:
     slab = loaded.piece.slab
     values = copy_slab(slab, loaded.read, action)
-    # A slab that isn't transposed is whole rows, and so the whole of its extent.
-    is_the_extent = action == Copy(slab.weight.stored.dtype) and not slab.transposed
-    for output in loaded.piece.outputs:
-        writer.write(output, loaded.piece.row, [values], loaded.extent_crc if is_the_extent else None)
+    is_unchanged = action == Copy(slab.weight.stored.dtype) and slab.is_all_of_its_span
+    for output in outputs:
+        writer.write(output, loaded.piece.row, [values], loaded.span_crc if is_unchanged else None)
 
 
-def _write_quantized(writer: Writer, loaded: _Loaded) -> None:
-    piece = loaded.piece
-    actions = list({output.action for output in piece.outputs if isinstance(output.action, Quantize)})
-    for action, packed in zip(actions, quantize_slab(piece.slab, loaded.read, actions, piece.importance)):
+def _write_repacked(writer: Writer, loaded: _Loaded, action: Repack, outputs: list[Output]) -> None:
+    slab, row, _, _ = loaded.piece
+    arrays = repack_slab(slab, loaded.read, action.quant).as_stored(action.dtype)
+    codes_are_unchanged = slab.is_all_of_its_span and slab.weight.dtype != "I8"
+    for output in outputs:
+        writer.write(output, row, arrays, loaded.span_crc if codes_are_unchanged else None)
+        matrix, row_in_matrix = divmod(row, output.stored[0].shape[-2])
+        if action.global_scale and row_in_matrix == 0:
+            writer.write(output._replace(stored=output.stored[-1:]), matrix, [global_scale(slab, loaded.read)])
+
+
+def _write_quantized(writer: Writer, loaded: _Loaded, roundings: dict[Quantize, list[Output]]) -> None:
+    slab, row, _, importance = loaded.piece
+    results = quantize_slab(slab, loaded.read, list(roundings), importance)
+    for (action, outputs), packed in zip(roundings.items(), results):
         arrays = packed.as_stored(action.dtype)
-        for output in piece.outputs:
-            if output.action == action:
-                writer.write(output, piece.row, arrays)
+        for output in outputs:
+            writer.write(output, row, arrays)

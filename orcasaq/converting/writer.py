@@ -12,7 +12,7 @@ from ..formats.checksums import Checksums
 from ..formats.safetensors import Stored
 from ..planning.entries import Entry
 from ..planning.plan import Build
-from ..rounding.methods import Action
+from ..rounding.methods import Action, Quantize, Rounding
 
 
 class Output(NamedTuple):
@@ -27,6 +27,9 @@ class Output(NamedTuple):
     def of(cls, build: Build, entry: Entry, folder: Path) -> "Output":
         stored = build.stored(entry)
         return cls(build.name, str(folder / stored[0].file), entry.action, stored)
+
+    def is_rounded_by(self, rounding: Rounding) -> bool:
+        return isinstance(self.action, Quantize) and self.action.rounding is rounding
 
 
 class Writer:
@@ -48,18 +51,19 @@ class Writer:
         return list(self._descriptors)
 
     def write(self, output: Output, row: int, arrays: Sequence[np.ndarray], known_crc: int | None = None) -> None:
-        """One array of rows for each of the output's tensors. `known_crc` is that of a lone array."""
+        """An array of rows for each of the output's first tensors. `known_crc` is that of the first array."""
         if output.shard not in self._descriptors:
             self._descriptors[output.shard] = os.open(output.shard, os.O_WRONLY)
         if output.build not in self.written:
             self.written[output.build] = Checksums()
-        for stored, array in zip(output.stored, arrays, strict=True):
+        for stored, array in zip(output.stored, arrays):
             rows = np.ascontiguousarray(array).view(np.uint8)
             offset = row * rows.shape[1]
             data = rows.ravel().data
             _write_all(self._descriptors[output.shard], data, stored.start + offset)
             crc = zlib_ng.crc32(data) if known_crc is None else known_crc
             self.written[output.build].add(stored, offset, len(data), crc)
+            known_crc = None
 
 
 def flush(path: str | Path) -> None:

@@ -4,11 +4,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+# Two to a byte, the earlier one in the low half. An INT4 code is its value plus 8.
+FP4 = "F4_E2M1"
+INT4 = "INT4"
+NIBBLES = (FP4, INT4)
+# An FP4 code in the high half of a byte of its own.
+FP4_IN_A_BYTE = "F8_E2M5"
+
+_ALL_BYTES = np.arange(256)
+_E4M3_EXPONENTS = (_ALL_BYTES >> 3) & 0b1111
+_E4M3_FRACTIONS = (_ALL_BYTES & 0b111) / 8
+_E4M3_MAGNITUDES = np.where(_E4M3_EXPONENTS, (1 + _E4M3_FRACTIONS) * 2.0 ** (_E4M3_EXPONENTS - 7), _E4M3_FRACTIONS / 64)
+_E4M3_MAGNITUDES[[0x7F, 0xFF]] = np.nan
+# What each byte means as a scale.
+E4M3_VALUES = np.where(_ALL_BYTES & 0x80, -_E4M3_MAGNITUDES, _E4M3_MAGNITUDES).astype(np.float32)
+E8M0_VALUES = np.append(2.0 ** (_ALL_BYTES[:-1] - 127), np.nan).astype(np.float32)
+
 
 class Encoded(NamedTuple):
-    """A matrix as a release stores it. Element [r, c] stands for codes[r, c] * scales[blocks[c], r]."""
+    """A matrix as a release stores it. Element [r, c] stands for its code's value times scales[blocks[c], r]."""
 
-    codes: np.ndarray  # [rows, columns]
+    codes: np.ndarray  # [rows, columns], or half as many columns of nibbles
     dtype: str
     scales: np.ndarray  # [blocks, rows], float32
     blocks: np.ndarray  # [columns]
@@ -17,3 +33,15 @@ class Encoded(NamedTuple):
     def unscaled(cls, values: np.ndarray, dtype: str = "F32") -> "Encoded":
         rows, columns = values.shape
         return cls(values, dtype, np.ones((1, rows), np.float32), np.zeros(columns, np.int64))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), len(self.blocks)
+
+
+def one_to_a_byte(nibbles: np.ndarray, dtype: str) -> tuple[np.ndarray, str]:
+    """Rows of nibbles as bytes with the same values, so that columns can be picked or turned; and their new type."""
+    codes = np.stack([nibbles & 0x0F, nibbles >> 4], axis=-1).reshape(len(nibbles), -1)
+    if dtype == FP4:
+        return codes << 4, FP4_IN_A_BYTE
+    return codes.view(np.int8) - 8, "I8"

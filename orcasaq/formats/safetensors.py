@@ -39,6 +39,10 @@ class TensorSpec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * DTYPES[self.dtype].itemsize
+
 
 class Stored(NamedTuple):
     """A tensor in a file."""

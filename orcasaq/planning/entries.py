@@ -7,13 +7,13 @@ from typing import NamedTuple
 from ..formats.dtypes import DTYPES
 from ..formats.quant import Quant
 from ..formats.safetensors import TensorSpec
-from ..rounding.methods import Action, Copy, Quantize
+from ..rounding.methods import Action, Copy, Repack
 from .layout import Layout
 from .tensors import ModelTensor
 
 
 class Entry(NamedTuple):
-    """What happens to a tensor in one build. `remark` says why it stays float, or why its groups shrank."""
+    """What happens to a tensor in one build. `remark` says what a user wouldn't expect of it."""
 
     tensor: ModelTensor
     action: Action
@@ -25,20 +25,26 @@ class Entry(NamedTuple):
 
     @property
     def quant(self) -> Quant | None:
-        return self.action.quant if isinstance(self.action, Quantize) else None
+        return None if isinstance(self.action, Copy) else self.action.quant
 
     @property
     def nbytes(self) -> int:
-        if self.quant:
-            return self.quant.nbytes(self.tensor.size)
-        return self.tensor.size * DTYPES[self.action.dtype].itemsize
+        if self.quant is None:
+            return self.tensor.size * DTYPES[self.action.dtype].itemsize
+        return self.quant.nbytes(self.tensor.size) + sum(spec.nbytes for spec in self._global_scale())
 
     @property
     def specs(self) -> list[TensorSpec]:
         """What stands for it in the build's files."""
-        if self.quant:
-            return self.quant.tensors(self.tensor.name, self.tensor.shape, self.action.dtype)
-        return [TensorSpec(self.tensor.name, self.action.dtype, self.tensor.shape)]
+        if self.quant is None:
+            return [TensorSpec(self.tensor.name, self.action.dtype, self.tensor.shape)]
+        return self.quant.tensors(self.tensor.name, self.tensor.shape, self.action.dtype) + self._global_scale()
+
+    def _global_scale(self) -> list[TensorSpec]:
+        if not (isinstance(self.action, Repack) and self.action.global_scale):
+            return []
+        name = self.tensor.name.removesuffix("weight") + self.action.global_scale
+        return [TensorSpec(name, "F32", self.tensor.shape[:-2])]
 
 
 def fused_groups(layout: Layout, entries: Iterable[Entry]) -> dict[str, list[Entry]]:

@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 from ..errors import OrcaError
 from ..source.checkpoint import Checkpoint
 from ..source.encodings.registry import read_weights
-from ..source.encodings.weight import Weight
+from ..source.encodings.weight import Hints, Weight
 from ..source.headers import MAX_NAME_LENGTH
 from ..source.slabs import Slab
 from .experts import ExpertCollector
@@ -33,12 +34,12 @@ class Layout:
         self.family = family
         self._depth = source.depth
         self._try_users_patterns()
-        contents = read_weights(source, family.per_head_kv_scales)
+        contents = read_weights(source, Hints(family.per_head_kv_scales, family.sharded_qkv))
         self.weights = contents.weights
         self.stored_pair = find_stored_pair(source)
         self.dropped: dict[str, list[str]] = defaultdict(list)  # Names in the release, by reason.
-        if contents.activation_scales:
-            self.dropped["activation and KV scales, which MLX doesn't use"] = contents.activation_scales
+        if contents.leftovers:
+            self.dropped["activation scales, KV scales and recorded shapes, which MLX doesn't use"] = contents.leftovers
         self.tensors = list(self._arrange(self._kept_weights()))
         self.tensors.sort(key=lambda tensor: (tensor.layer or 0, tensor.name))
         self._refuse_incomplete()
@@ -60,6 +61,23 @@ class Layout:
         nested = self.source.config.get("text_config")
         settings = nested if isinstance(nested, dict) else self.source.config
         return settings.get(TIE_KEY) is True and not self.has_own_head
+
+    @property
+    def runtime(self) -> str:
+        """The one that its builds are made for."""
+        return self.family.runtimes[0]
+
+    def fused_with(self, tensor: ModelTensor) -> list[ModelTensor]:
+        """The matrices that the runtime holds in one module with this one, itself included."""
+        return self._by_fused_path.get(self.family.fused_path(tensor.path), [tensor])
+
+    @cached_property
+    def _by_fused_path(self) -> dict[str, list[ModelTensor]]:
+        groups = defaultdict(list)
+        for tensor in self.tensors:
+            if tensor.is_matrix:
+                groups[self.family.fused_path(tensor.path)].append(tensor)
+        return groups
 
     def is_mtp(self, name: str) -> bool:
         """Whether it belongs to a multi-token prediction layer."""

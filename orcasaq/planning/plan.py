@@ -46,10 +46,10 @@ class Build:
         return Rounding.NEAREST
 
     def calibrating(self, tensors: Collection[ModelTensor]) -> "Build":
-        """The same build, with calibrated rounding for those of these tensors that it quantizes."""
+        """The same build, with calibrated rounding for those of these tensors that it rounds to a grid."""
         entries = []
         for entry in self.entries:
-            if entry.tensor in tensors and isinstance(entry.action, Quantize):
+            if entry.tensor in tensors and isinstance(entry.action, Quantize) and entry.action.quant.is_affine:
                 entry = entry._replace(action=entry.action._replace(rounding=Rounding.CALIBRATED))
             entries.append(entry)
         return replace(self, entries=tuple(entries))

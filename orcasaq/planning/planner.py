@@ -118,7 +118,7 @@ def _looks_like_experts(tensor: ModelTensor, layout: Layout) -> bool:
 def _notes(layout: Layout, side_files: dict[str, bytes], described_by_user: bool) -> list[str]:
     notes = []
     if not layout.is_encoded:
-        notes.append("There is no FP8 marker to go by, so attention and MLP matrices were selected by role.")
+        notes.append("Nothing in the source is quantized, so attention and MLP matrices were selected by role.")
     if not described_by_user and not layout.family.built_in:
         notes.append(f"No family describes {layout.source.config['model_type']}, so generic rules apply.")
     if disagreement := stop_token_note(layout.source, side_files):

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from ..documents import Strict, read_yaml
 from ..errors import OrcaError
-from ..formats.quant import BITS, Quant
+from ..formats.quant import BITS, FLOAT_MODES, Quant
 from .roles import Projection, Role
 from .tensors import ModelTensor
 
@@ -41,12 +41,18 @@ class Rule(Strict):
     offset: Annotated[int, Field(ge=-6, le=6)] | None = None
     bits: Bits | None = None
     group_size: GroupSize | None = None
+    mode: Literal["affine", "mxfp4", "nvfp4", "mxfp8"] | None = None
     keep_float: bool = False
     include_float: bool = False
 
     @property
     def sets_bits(self) -> bool:
-        return self.bits is not None or self.offset is not None
+        return self.bits is not None or self.offset is not None or self.mode is not None
+
+    def quant_at(self, base: int, group_size: int) -> Quant:
+        if self.mode and self.mode in FLOAT_MODES:
+            return Quant.of_mode(self.mode)
+        return Quant(self.bits_at(base), group_size)
 
     def bits_at(self, base: int) -> int:
         """Rounded up to a width that MLX has."""
@@ -71,8 +77,15 @@ class Rule(Strict):
         choices = [self.offset is not None, self.bits is not None, self.keep_float]
         if sum(choices) > 1 or (self.keep_float and self.include_float):
             raise ValueError("offset, bits and keep_float exclude each other, as do keep_float and include_float")
-        if not (any(choices) or self.group_size or self.include_float):
-            raise ValueError("it sets nothing: give offset, bits, group_size, keep_float or include_float")
+        if self.mode and self.keep_float:
+            raise ValueError("mode and keep_float exclude each other")
+        if self.mode and self.mode in FLOAT_MODES:
+            fixed = Quant.of_mode(self.mode)
+            given = Quant(self.bits or fixed.bits, self.group_size or fixed.group_size, self.mode)
+            if self.offset is not None or given != fixed:
+                raise ValueError(f"{self.mode} always has {fixed.bits} bits in groups of {fixed.group_size}")
+        if not (any(choices) or self.mode or self.group_size or self.include_float):
+            raise ValueError("it sets nothing: give offset, bits, mode, group_size, keep_float or include_float")
         for key in _SELECTORS:
             if key in self.model_fields_set and not getattr(self, key):
                 raise ValueError(f"{key} is an empty list")
@@ -117,7 +130,8 @@ class Policy(Strict):
             paths[quant].append(tensor.path)
         rules = list(self.rules)
         for quant in sorted(paths):
-            rules.append(Rule.model_validate({"pattern": paths[quant], **quant.config_entry()}))
+            settings = quant.config_entry() if quant.is_affine else {"mode": quant.mode}
+            rules.append(Rule.model_validate({"pattern": paths[quant], **settings}))
         changes = {"name": name, "description": description, "base_bits": base, "rules": tuple(rules)}
         return self.model_copy(update=changes)
 

@@ -2,7 +2,8 @@
 
 from ..errors import OrcaError, some
 from ..formats.quant import Quant
-from ..rounding.methods import Quantize, Rounding
+from ..rounding.methods import Quantize, Repack, Rounding
+from .copying import find_repack
 from .entries import Entry, fused_groups
 from .layout import Layout
 from .matching import TensorIndex, Tensors
@@ -10,6 +11,7 @@ from .policy import Policy, Rule
 from .roles import LINEAR_ROLES
 from .tensors import ModelTensor
 
+NOT_COPIED = "not copied"
 _MAX_LABEL_LENGTH = 200
 
 
@@ -98,28 +100,41 @@ class Selection:
     def _entry(self, tensor: ModelTensor, base: int, rounding: Rounding) -> Entry:
         if reason := self._reason_to_stay_float(tensor):
             return Entry.copied(self.layout, tensor, reason)
+        group_size = self._group_size.get(tensor, self.policy.default(base).group_size)
         rule = self._bits_rule.get(tensor)
-        bits = rule.bits_at(base) if rule else base
-        wanted = Quant(bits, self._group_size.get(tensor, self.policy.default(base).group_size))
-        columns = tensor.shape[-1]
-        quant = wanted.fitted_to(columns)
-        if quant is None or not tensor.size:
-            return Entry.copied(self.layout, tensor, f"no group size divides its input width of {columns}")
-        action = Quantize(quant, rounding.at(base, bits), self.layout.dtype)
-        if quant != wanted:
-            return Entry(tensor, action, f"groups of {wanted.group_size} don't divide its input width of {columns}")
-        return Entry(tensor, action)
+        wanted = rule.quant_at(base, group_size) if rule else Quant(base, group_size)
+        return entry_for(self.layout, tensor, wanted, rounding.at(base, wanted.bits))
 
     def _reason_to_stay_float(self, tensor: ModelTensor) -> str | None:
         if not tensor.is_matrix:
             return "not a weight matrix"
         if not self._is_eligible(tensor):
-            return "not FP8 in the source" if self.layout.is_encoded else "not attention or an MLP"
+            return "not quantized in the source" if self.layout.is_encoded else "not attention or an MLP"
         if tensor in self._bare_routers:
             return "the runtime keeps the router as a bare array"
         if tensor in self.kept_float:
             return "kept float by the policy"
         return None
+
+
+def entry_for(layout: Layout, tensor: ModelTensor, wanted: Quant, rounding: Rounding) -> Entry:
+    """What becomes of a matrix that a policy wants in this format. What can be copied is never rounded, or widened."""
+    repack = find_repack(layout, tensor)
+    exact = tensor.parts[0].weight.exact_quant
+    if exact is None or wanted.bits < exact.bits:
+        repack = None
+    if isinstance(repack, Repack):
+        return Entry(tensor, repack)
+    columns = tensor.shape[-1]
+    quant = wanted.fitted_to(columns)
+    if quant is None or not tensor.size:
+        return Entry.copied(layout, tensor, f"no group size divides its input width of {columns}")
+    action = Quantize(quant, rounding if quant.is_affine else Rounding.NEAREST, layout.dtype)
+    if repack:
+        return Entry(tensor, action, f"{NOT_COPIED}, as {repack}")
+    if quant != wanted:
+        return Entry(tensor, action, f"groups of {wanted.group_size} don't divide its input width of {columns}")
+    return Entry(tensor, action)
 
 
 def _first_path(tensors: Tensors) -> str:

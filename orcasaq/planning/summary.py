@@ -6,8 +6,10 @@ from pathlib import Path
 
 from ..formats.quant import Quant
 from ..results import BuildSummary, Dropped, PlannedBuild, PlanSummary, Remark, RoleSummary, WrittenBuild
+from ..rounding.methods import Repack
 from .entries import Entry
 from .plan import Build, Plan
+from .selection import NOT_COPIED
 
 MAC_MEMORY_GB = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
 WORKING_BYTES = 2 << 30  # Left for the KV cache and activations.
@@ -86,17 +88,19 @@ def _bytes_per_token(build: Build, loaded: list[Entry]) -> int:
 
 
 def _roles(build: Build) -> list[RoleSummary]:
-    groups: dict[tuple[str, Quant | None], list[Entry]] = defaultdict(list)
+    groups: dict[tuple[str, Quant | None, bool], list[Entry]] = defaultdict(list)
     for entry in build.entries:
-        groups[entry.tensor.fine_role, entry.quant].append(entry)
+        groups[entry.tensor.fine_role, entry.quant, isinstance(entry.action, Repack)].append(entry)
     rows = []
-    for (role, quant), entries in groups.items():
+    for (role, quant, copied), entries in groups.items():
         row = RoleSummary(
             role=role,
             bits=quant.bits if quant else None,
             group_size=quant.group_size if quant else None,
             tensors=len(_sources(entries)),
             bytes=_nbytes(entries),
+            mode=quant.mode if quant else None,
+            copied=copied,
         )
         rows.append(row)
     return sorted(rows, key=lambda row: (row.bits is None, row.role, row.bits, row.group_size))
@@ -106,9 +110,14 @@ def _remarks(build: Build) -> list[Remark]:
     groups = defaultdict(list)
     for entry in build.entries:
         if entry.remark:
-            outcome = f"groups of {entry.quant.group_size}" if entry.quant else "float"
-            groups[outcome, entry.remark].append(entry)
+            groups[_outcome(entry), entry.remark].append(entry)
     remarks = []
     for (outcome, reason), entries in groups.items():
         remarks.append(Remark(outcome=outcome, reason=reason, bytes=_nbytes(entries), tensors=_sources(entries)))
     return remarks
+
+
+def _outcome(entry: Entry) -> str:
+    if entry.quant is None:
+        return "float"
+    return "rounded" if entry.remark.startswith(NOT_COPIED) else f"groups of {entry.quant.group_size}"

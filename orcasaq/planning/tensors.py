@@ -53,8 +53,8 @@ class ModelTensor:
 
     @cached_property
     def sources(self) -> tuple[str, ...]:
-        """Its names in the release."""
-        return tuple(dict.fromkeys(part.weight.stored.name for part in self.parts))
+        """Its names in the release, as float tensors."""
+        return tuple(dict.fromkeys(part.weight.name for part in self.parts))
 
     @property
     def source_dtype(self) -> str:

@@ -28,6 +28,7 @@ def find_stored_pair(source: Checkpoint) -> StoredPair | None:
     heads = []
     embeddings = []
     for name, tensor in source.tensors.items():
+        name = name.removesuffix("_packed")
         if not name.endswith(".weight") or layer_of(name) is not None or "mtp" in name:
             continue
         role = role_of(name.removesuffix(".weight"))
@@ -37,13 +38,14 @@ def find_stored_pair(source: Checkpoint) -> StoredPair | None:
             embeddings.append(tensor)
     for head in heads:
         for embedding in embeddings:
-            if head.shape == embedding.shape:
+            if head.shape[:1] == embedding.shape[:1]:
                 return StoredPair(head, embedding, _look_alike(source, head, embedding))
     return None
 
 
 def _look_alike(source: Checkpoint, head: Stored, embedding: Stored) -> bool:
-    return head.dtype == embedding.dtype and source.read_all(_samples(head)) == source.read_all(_samples(embedding))
+    is_stored_alike = (head.dtype, head.shape) == (embedding.dtype, embedding.shape)
+    return is_stored_alike and source.read_all(_samples(head)) == source.read_all(_samples(embedding))
 
 
 def _samples(tensor: Stored) -> list[Span]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from ..formats.quant import AFFINE
 from ..planning.policy import built_in_policies, load_policy
 from ..results import RoleSummary
 from .markdown import code_block, file_size, table, text
@@ -37,7 +38,12 @@ def recipe_section(width: Width) -> Iterator[str]:
 
 
 def _role_row(role: RoleSummary) -> tuple[object, ...]:
-    return (text(role.role), role.bits or "float", role.group_size or "", f"{role.tensors:,}", file_size(role.bytes))
+    bits = str(role.bits or "float")
+    if role.mode not in (None, AFFINE):
+        bits += f", {text(role.mode or '')}"
+    if role.copied:
+        bits += ", copied exactly"
+    return (text(role.role), bits, role.group_size or "", f"{role.tensors:,}", file_size(role.bytes))
 
 
 def _file_to_save(name: str, document: dict[str, Any]) -> Iterator[str]:

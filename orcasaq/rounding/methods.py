@@ -52,4 +52,12 @@ class Quantize(NamedTuple):
     dtype: str
 
 
-Action = Copy | Quantize
+class Repack(NamedTuple):
+    """The release's own codes and scales are kept, in the format that holds them exactly."""
+
+    quant: Quant
+    dtype: str
+    global_scale: str | None = None  # The name of NVFP4's extra tensor.
+
+
+Action = Copy | Repack | Quantize

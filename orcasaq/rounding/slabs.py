@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import OrcaError
-from ..formats.dtypes import FLOATS, NotFinite, are_finite, round_to, widen
+from ..formats.dtypes import FLOATS, FP8, NotFinite, are_finite, round_to, widen
 from ..formats.quant import Packed
 from ..formats.safetensors import Read, Stored
 from ..source.slabs import Slab
@@ -31,14 +31,14 @@ def round_trip(slab: Slab, read: Read, action: Quantize, importance: np.ndarray 
 
 
 def decode_slab(slab: Slab, read: Read, dtype: str) -> np.ndarray:
-    """The slab's values in float32. Scaled ones are rounded to `dtype`, the model's 16-bit type, as loaders do."""
+    """The slab's values in float32. FP8 is rounded to `dtype`, the model's 16-bit type, as loaders do."""
     stored = slab.weight.stored
     if slab.weight.scales is None:
         raw = slab.raw(read)
         _refuse_non_finite(stored, raw, stored.dtype, "NaN or infinite values")
         return widen(raw, stored.dtype)
     try:
-        return matrices.decode(slab.encoded(read), dtype)
+        return matrices.decode(slab.encoded(read), dtype if slab.weight.dtype in FP8 else "F32")
     except NotFinite as error:
         raise OrcaError(f"{stored} holds {error}") from None
 

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ..artifact.naming import CONFIG
 from ..documents import digest, parse_json
 from ..errors import OrcaError, some
 from ..formats.safetensors import Span, Stored
@@ -14,7 +15,6 @@ from .folder import Folder
 from .headers import MAX_HEADER_BYTES, read_header
 from .store import Store, read_whole
 
-CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 _NUMBERED_SHARD = re.compile(r"(?P<stem>model.*-)(?P<number>\d+)(?P<ending>-of-(?P<count>\d{1,6})\.safetensors)")

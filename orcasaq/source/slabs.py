@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..formats.dtypes import DTYPES
-from ..formats.encoded import Encoded
+from ..formats.encoded import NIBBLES, Encoded, one_to_a_byte
 from ..formats.safetensors import Read, Span
-from .encodings.scales import check_scales
+from .encodings.soundness import are_plainly_sound, check_scales
 from .encodings.weight import Weight
 
 SLAB_BYTES = 1 << 21  # Stays in cache between the read and the kernel.
@@ -20,14 +19,15 @@ class Slab(NamedTuple):
     """Rows and columns of a weight whose leading axes are flattened into rows. A scaled slab lies within one matrix."""
 
     weight: Weight
-    rows: range
+    rows: range | tuple[int, ...]
     columns: range
     transposed: bool = False
 
     @classmethod
     def whole(cls, weight: Weight) -> "Slab":
-        columns = weight.shape[-1] if weight.shape else 1
-        rows = prod(weight.shape[:-1]) if columns else 0
+        shape = weight.shape
+        columns = shape[-1] if shape else 1
+        rows = prod(shape[:-1]) if columns else 0
         return cls(weight, range(rows), range(columns))
 
     @classmethod
@@ -45,6 +45,30 @@ class Slab(NamedTuple):
             return len(self.columns), len(self.rows)
         return len(self.rows), len(self.columns)
 
+    @property
+    def covered(self) -> range:
+        """Its rows, and any that it skips between them."""
+        if isinstance(self.rows, range):
+            return range(self.rows[0], self.rows[-1] + 1)
+        return range(min(self.rows), max(self.rows) + 1)
+
+    @property
+    def has_whole_rows(self) -> bool:
+        return not self.transposed and self.columns == Slab.whole(self.weight).columns
+
+    @property
+    def is_all_of_its_span(self) -> bool:
+        return self.has_whole_rows and self.rows == self.covered
+
+    @property
+    def span(self) -> Span:
+        covered = self.covered
+        return self.weight.stored.rows(covered.start, covered.stop)
+
+    def side_spans(self) -> list[Span]:
+        """What else must be read for its values."""
+        return self.weight.scales.spans(self.covered) if self.weight.scales else []
+
     def cut(self, start: int, stop: int) -> "Slab":
         """Rows `start` to `stop`, as they are after any transposition."""
         if self.transposed:
@@ -56,36 +80,46 @@ class Slab(NamedTuple):
         rows, columns = self.shape
         if not rows * columns:
             return
-        row_bytes = columns * DTYPES[self.weight.stored.dtype].itemsize
-        bands = max(1, SLAB_BYTES // (row_bytes * _BAND_ROWS))
+        bands = max(1, SLAB_BYTES // (self.weight.stored.row_bytes * _BAND_ROWS))
         step = rows if self.transposed else bands * _BAND_ROWS
         for start in range(0, rows, step):
             yield start, self.cut(start, start + step)
 
-    @property
-    def span(self) -> Span:
-        """The whole rows that it lies in."""
-        return self.weight.stored.rows(self.rows.start, self.rows.stop)
+    def own_rows(self, of_covered: np.ndarray) -> np.ndarray:
+        """Its share of something that has an item for each covered row."""
+        if isinstance(self.rows, range):
+            return of_covered[:: self.rows.step]
+        return of_covered[np.array(self.rows) - min(self.rows)]
 
-    def scale_spans(self) -> list[Span]:
-        return self.weight.scales.spans(self.rows) if self.weight.scales else []
+    def stored_rows(self, read: Read) -> np.ndarray:
+        """Whole, and as they are stored."""
+        stored = self.weight.stored
+        return self.own_rows(stored.array(read, self.span).reshape(len(self.covered), -1))
 
     def raw(self, read: Read) -> np.ndarray:
-        """Its elements as they are stored."""
-        whole_rows = self.weight.stored.array(read, self.span).reshape(len(self.rows), -1)
-        matrix = whole_rows[:, self.columns.start : self.columns.stop]
-        return matrix.T if self.transposed else matrix
+        """Its elements as they are stored, unless they are nibbles."""
+        return self._own_columns(self.stored_rows(read))
 
     def encoded(self, read: Read) -> Encoded:
-        codes = self.raw(read)
-        dtype = self.weight.stored.dtype
+        dtype = self.weight.dtype
+        codes = self.stored_rows(read)
+        if dtype in NIBBLES and not self.has_whole_rows:
+            codes, dtype = one_to_a_byte(codes, dtype)
+        if dtype not in NIBBLES:
+            codes = self._own_columns(codes)
         scales = self.weight.scales
         if scales is None:
             return Encoded.unscaled(codes, dtype)
-        grid = scales.grid(read, self.rows, self.columns)
+        grid = scales.grid(read, self.covered, self.columns)
+        of_row = self.own_rows(grid.of_row)
         if self.transposed:
-            matrix = Encoded(codes, dtype, grid.values.take(grid.of_column, axis=1), grid.of_row)
+            matrix = Encoded(codes, dtype, grid.values.take(grid.of_column, axis=1), of_row)
         else:
-            matrix = Encoded(codes, dtype, grid.values.T.take(grid.of_row, axis=1), grid.of_column)
-        check_scales(scales.tensors[0], grid, matrix)
+            matrix = Encoded(codes, dtype, grid.values.T.take(of_row, axis=1), grid.of_column)
+        if not are_plainly_sound(scales.tensors[0], dtype, grid.values.min(), grid.values.max()):
+            check_scales(scales.tensors[0], matrix)
         return matrix
+
+    def _own_columns(self, whole_rows: np.ndarray) -> np.ndarray:
+        matrix = whole_rows[:, self.columns.start : self.columns.stop : self.columns.step]
+        return matrix.T if self.transposed else matrix

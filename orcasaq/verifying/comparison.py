@@ -9,6 +9,7 @@ from ..artifact.reader import BuildReader, module_key
 from ..errors import OrcaError, some
 from ..formats.dtypes import widen
 from ..formats.encoded import Encoded
+from ..planning.copying import find_repack
 from ..planning.entries import Entry
 from ..planning.layout import Layout
 from ..planning.roles import LINEAR_ROLES
@@ -16,7 +17,7 @@ from ..planning.tensors import ModelTensor
 from ..results import Verification
 from ..rounding.importance import importance
 from ..rounding.kernels.matrices import dequantize, quantize
-from ..rounding.methods import Copy, Quantize, Rounding
+from ..rounding.methods import Copy, Quantize, Repack, Rounding
 from ..rounding.slabs import copy_slab, decode_slab, round_trip
 from ..source.slabs import Slab
 from ..threads import default_threads, map_in_order
@@ -69,6 +70,9 @@ def _entry_in(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> Entry
     if quant is None:
         return Entry(tensor, Copy(dtype, tensor.add_one))
     manifest = reader.manifest
+    repack = find_repack(layout, tensor)
+    if manifest and isinstance(repack, Repack) and repack.quant == quant:
+        return Entry(tensor, repack)
     rounding = manifest.rounding.at(manifest.bits, quant.bits) if manifest else Rounding.CALIBRATED
     return Entry(tensor, Quantize(quant, rounding, dtype if dtype == "F16" else "BF16"))
 
@@ -81,6 +85,8 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
             if action.dtype not in (unchanged, layout.float_types.of(tensor)):
                 return f"{tensor.name} is {action.dtype} in the build, but {unchanged} in the source"
             check = partial(_copy_fault, layout, action)
+        elif isinstance(action, Repack):
+            check = partial(_repack_fault, layout)
         elif reader.manifest and not reader.manifest.source.checksum and action.rounding is not Rounding.CALIBRATED:
             # Without a checksum, only rounding it again can tell this source from a fine-tune of it.
             check = partial(_reproduction_fault, layout, action, importance(layout, tensor))
@@ -88,7 +94,7 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
             check = partial(_rounding_fault, layout, action)
         for slab, values in reader.pieces(tensor):
             if fault := check(slab, values):
-                return f"{tensor.name} differs from {slab.weight.stored.name} at row {slab.rows.start}: {fault}"
+                return f"{tensor.name} differs from {slab.weight.stored.name} at row {slab.rows[0]}: {fault}"
     except OrcaError as error:
         return str(error)
     return None
@@ -97,6 +103,11 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
 def _copy_fault(layout: Layout, action: Copy, slab: Slab, values: np.ndarray) -> str | None:
     expected = widen(copy_slab(slab, layout.source.store.read, action), action.dtype)
     return None if values.tobytes() == expected.tobytes() else "its bytes changed"
+
+
+def _repack_fault(layout: Layout, slab: Slab, values: np.ndarray) -> str | None:
+    exact = decode_slab(slab, layout.source.store.read, "F32")
+    return None if np.array_equal(values, exact) else "it should be an exact copy, and isn't"
 
 
 def _reproduction_fault(

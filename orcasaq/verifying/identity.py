@@ -43,7 +43,9 @@ class SourceIdentity:
             return False
         if self._is_streamed_as(record):
             return True
-        return record.checksum is not None and record.checksum == self.checksum
+        if record.checksum is None:  # It was streamed then, and that commit may have been downloaded since.
+            return record.revision is not None and record.revision == self._source.store.revision
+        return record.checksum == self.checksum
 
     def is_source_of(self, build: BuildReader) -> bool:
         """True for another tool's build, which doesn't say where it came from."""

@@ -18,7 +18,6 @@ from ..formats.safetensors import Span, Stored
 from ..planning.layout import Layout
 from ..progress import progress_bar
 from ..source import slabs
-from ..source.checkpoint import Checkpoint
 from ..source.store import Store
 from ..threads import map_in_order, threads_to_read
 from .zeros import Dense, count_zero_rows, dense_tensors, refuse_unlikely_zeros
@@ -78,8 +77,8 @@ def survey_source(layout: Layout, progress: bool) -> str:
     dense = dense_tensors(layout)
 
     def sized_extents() -> Iterator[tuple[Extent, int]]:
-        for stored in in_file_order(source):
-            for extent in extents_of(stored, dense.get(stored.name)):
+        for stored in in_file_order(layout):
+            for extent in extents_of(stored, stored.span, dense.get(stored.name)):
                 yield extent, extent.span.nbytes
 
     total = Survey()
@@ -91,16 +90,20 @@ def survey_source(layout: Layout, progress: bool) -> str:
     return total.conclude(layout)
 
 
-def in_file_order(source: Checkpoint) -> list[Stored]:
-    return sorted(source.tensors.values(), key=lambda stored: (stored.file, stored.start))
+def in_file_order(layout: Layout) -> list[Stored]:
+    """Every tensor of the source. Each weight is described by its true rows."""
+    tensors = dict(layout.source.tensors)
+    for weight in layout.weights.values():
+        tensors[weight.stored.name] = weight.stored
+    return sorted(tensors.values(), key=lambda stored: (stored.file, stored.start))
 
 
-def extents_of(stored: Stored, dense: Dense | None) -> list[Extent]:
-    """A whole tensor, in extents of about a slab."""
+def extents_of(stored: Stored, span: Span, dense: Dense | None) -> list[Extent]:
+    """Some of a tensor's rows, in extents of about a slab."""
     size = slabs.SLAB_BYTES
     if dense and stored.row_bytes:
         size = max(1, size // stored.row_bytes) * stored.row_bytes
-    return [Extent(stored, span, dense) for span in stored.span.cut(size)]
+    return [Extent(stored, part, dense) for part in span.cut(size)]
 
 
 def in_chunks(sized_items: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:

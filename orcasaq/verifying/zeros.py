@@ -52,7 +52,7 @@ def dense_tensors(layout: Layout) -> dict[str, Dense]:
             continue
         for name in tensor.sources:
             if not matches(layout.family.allow_zeros, name):
-                kinds[name] = kind
+                kinds[layout.weights[name].stored.name] = kind
     return kinds
 
 
@@ -79,7 +79,7 @@ def refuse_unlikely_zeros(layout: Layout, zero_rows: dict[str, int]) -> None:
     if not zero_rows:
         return
     for tensor in layout.tensors:
-        sources = [layout.source.tensors[name] for name in tensor.sources]
+        sources = [layout.weights[name].stored for name in tensor.sources]
         zeros = sum(zero_rows.get(stored.name, 0) for stored in sources)
         rows = sum(map(_row_count, sources))
         if zeros > _most_zero_rows(layout, tensor, rows):
@@ -93,7 +93,9 @@ def _has_torn_end(rows: np.ndarray, is_empty: np.ndarray) -> bool:
     next_is_empty = np.append(is_empty[1:], True)
     for row in np.flatnonzero(next_is_empty & ~is_empty & (rows[:, -1] == 0)):
         length = _trailing_zeros(rows[row])
-        if length < _SHORTEST_TEAR:
+        # In few bits, one outlier can turn the rest of its row to zeros.
+        is_sparse = np.count_nonzero(rows[row]) < (rows.shape[1] - length) / 2
+        if length < _SHORTEST_TEAR or is_sparse:
             continue
         if row == 0 and len(rows) > 1:
             return True
@@ -120,10 +122,10 @@ def _most_zero_rows(layout: Layout, tensor: ModelTensor, rows: int) -> float:
 
 def _refuse_zero_tails(layout: Layout, zero_rows: dict[str, int]) -> None:
     matrices_by_file = defaultdict(list)
-    for name, kind in dense_tensors(layout).items():
-        if kind is Dense.MATRIX:
-            stored = layout.source.tensors[name]
-            matrices_by_file[stored.file].append(stored)
+    kinds = dense_tensors(layout)
+    for weight in layout.weights.values():
+        if kinds.get(weight.stored.name) is Dense.MATRIX:
+            matrices_by_file[weight.stored.file].append(weight.stored)
     for matrices in matrices_by_file.values():
         matrices.sort(key=lambda stored: stored.start)
         last = matrices[-_MOST_DEAD_AT_THE_END - 1 :]

@@ -60,6 +60,7 @@ class Family(Strict):
     zero_centered_norms: bool = False
     linear_router: bool = False
     per_head_kv_scales: bool = False
+    sharded_qkv: bool = False
     allow_zeros: Pattern = None
 
     @field_validator("runtimes")

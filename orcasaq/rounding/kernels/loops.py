@@ -4,11 +4,13 @@ import numpy as np
 
 from .compiling import inlined, kernel
 from .fit import fit_nearest, fit_search
+from .float_modes import round_to_floats
 from .lanes import LANES, Lanes, fma, load, splat, store
 from .tiles import TILE_COLUMNS, CodeBuffer, decode_tile, pack_group, read_rows, shorten, unpack_code, write_rows
 
 FIT_NEAREST = 0
 FIT_SEARCH = 1
+FIT_FLOAT_MODE = 2
 _BF16_DROPPED_BITS = 16
 
 
@@ -29,6 +31,7 @@ def quantize_matrix(
     scale_offsets: np.ndarray,
     words: np.ndarray,
     tile: np.ndarray,
+    group_codes: np.ndarray,  # Room for one group.
     settings: np.ndarray,  # [outputs, 3]: bits, group size, and which fit
     importance: np.ndarray,  # [columns]
     band_codes: np.ndarray,  # [outputs, ...]: the band being worked on, one vector a word
@@ -50,10 +53,15 @@ def quantize_matrix(
                 top = np.float32((1 << bits) - 1)
                 for column in range(first, stop, size):
                     group = tile[(column - first) * LANES :]
-                    scale, bias = _fit(method, group, size, top, importance[column:], buffer.dropped_bits)
-                    word = column * bits // 32
-                    pack_group(group, size, scale, bias, bits, band_codes[output], word * LANES)
-                    if buffer.dropped_bits == _BF16_DROPPED_BITS:
+                    at = column * bits // 32 * LANES
+                    if method == FIT_FLOAT_MODE:
+                        scale = round_to_floats(group, size, bits, group_codes)
+                        pack_group(group_codes, size, splat(1.0), splat(0.0), bits, band_codes[output], at)
+                        bias = splat(0.0)
+                    else:
+                        scale, bias = _fit(method, group, size, top, importance[column:], buffer.dropped_bits)
+                        pack_group(group, size, scale, bias, bits, band_codes[output], at)
+                    if buffer.dropped_bits == _BF16_DROPPED_BITS:  # A scale's code is a byte, which BF16 holds.
                         scale = shorten(scale, _BF16_DROPPED_BITS)
                         bias = shorten(bias, _BF16_DROPPED_BITS)
                     store(band_grids[output, 0], column // size * LANES, scale)

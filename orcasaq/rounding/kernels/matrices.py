@@ -7,45 +7,51 @@ from typing import NamedTuple
 import numpy as np
 
 from ...formats.dtypes import NotFinite, ceil_div
-from ...formats.encoded import Encoded
-from ...formats.quant import GROUP_SIZES, Packed, Quant
+from ...formats.encoded import FP4, FP4_IN_A_BYTE, INT4, NIBBLES, Encoded
+from ...formats.quant import FLOAT_MODES, Packed, Quant
 from ..methods import Quantize, Rounding
 from . import loops
 from .lanes import LANES
-from .tiles import TILE_SIZE, VECTOR_BYTES, CodeBuffer
+from .tiles import OFFSET, SIGNED, TILE_SIZE, VECTOR_BYTES, CodeBuffer
 
 _FITS = {Rounding.NEAREST: loops.FIT_NEAREST, Rounding.SEARCH: loops.FIT_SEARCH}
 
 
-class _FloatFormat(NamedTuple):
+class _CodeFormat(NamedTuple):
     mantissa_bits: int
-    largest_finite: int  # Its bits, moved to the top of a 32-bit word.
+    largest_finite: int = 0x7FFFFFFF  # Its bits, moved to the top of a 32-bit word.
 
 
-_FLOAT_FORMATS = {
-    "F8_E4M3": _FloatFormat(3, 0x7E000000),
-    "F8_E5M2": _FloatFormat(2, 0x7B000000),
-    "F16": _FloatFormat(10, 0x7BFF0000),
-    "BF16": _FloatFormat(7, 0x7F7F0000),
-    "F32": _FloatFormat(23, 0x7F7FFFFF),
+_CODE_FORMATS = {
+    FP4: _CodeFormat(1),
+    FP4_IN_A_BYTE: _CodeFormat(5),
+    INT4: _CodeFormat(OFFSET),
+    "U8": _CodeFormat(OFFSET),
+    "I8": _CodeFormat(SIGNED),
+    "F8_E4M3": _CodeFormat(3, 0x7E000000),
+    "F8_E5M2": _CodeFormat(2, 0x7B000000),
+    "F16": _CodeFormat(10, 0x7BFF0000),
+    "BF16": _CodeFormat(7, 0x7F7F0000),
+    "F32": _CodeFormat(23, 0x7F7FFFFF),
 }
 
 
 def quantize(matrix: Encoded, actions: Sequence[Quantize], importance: np.ndarray | None = None) -> list[Packed]:
     """One result for each action, which all have one dtype. Without `importance`, every column counts the same."""
-    rows, columns = matrix.codes.shape
+    rows, columns = matrix.shape
     dtype = actions[0].dtype
     if importance is None:
         importance = np.ones(columns, np.float32)
-    settings = np.array([(each.quant.bits, each.quant.group_size, _FITS[each.rounding]) for each in actions])
+    settings = np.array([(each.quant.bits, each.quant.group_size, _fit_of(each)) for each in actions])
     most_words = max(action.quant.words(columns) for action in actions)
-    most_groups = columns // min(GROUP_SIZES)
+    most_groups = max(action.quant.groups(columns) for action in actions)
     padded_rows = _whole_bands(rows)
     codes = np.empty((len(actions), padded_rows * most_words), np.uint32)
     grids = np.empty((len(actions), 2, padded_rows * most_groups), np.float32)
     largest = np.zeros(LANES, np.uint32)
     loops.quantize_matrix(
         *_source_arguments(matrix, dtype),
+        _aligned((TILE_SIZE,), np.float32),
         settings,
         np.ascontiguousarray(importance, np.float32),
         _aligned((len(actions), LANES * most_words), np.uint32),
@@ -65,13 +71,15 @@ def quantize(matrix: Encoded, actions: Sequence[Quantize], importance: np.ndarra
         if not np.isfinite(fitted).all():
             raise NotFinite("values too large for 16-bit floats")
         scales, biases = fitted.reshape(2, rows, -1)
-        results.append(Packed(weight, scales, biases))
+        results.append(
+            Packed(weight, scales, biases) if action.quant.is_affine else Packed(weight, scales.astype(np.uint8))
+        )
     return results
 
 
 def decode(matrix: Encoded, dtype: str) -> np.ndarray:
     """The float32 values that `quantize` works from: scaled, then rounded to the precision of `dtype`."""
-    rows, columns = matrix.codes.shape
+    rows, columns = matrix.shape
     values = _aligned((_whole_bands(rows), columns), np.float32)
     largest = np.zeros(LANES, np.uint32)
     loops.decode_matrix(*_source_arguments(matrix, dtype), values.ravel(), largest)
@@ -90,6 +98,8 @@ def pack(codes: np.ndarray, quant: Quant) -> np.ndarray:
 
 
 def dequantize(packed: Packed, quant: Quant) -> np.ndarray:
+    if packed.biases is None:
+        return decode(as_encoded(packed, quant), "F32")
     rows, groups = packed.scales.shape
     columns = groups * quant.group_size
     values = _aligned((_whole_bands(rows), columns), np.float32)
@@ -107,11 +117,24 @@ def dequantize(packed: Packed, quant: Quant) -> np.ndarray:
     return values[:rows]
 
 
+def as_encoded(packed: Packed, quant: Quant) -> Encoded:
+    """A matrix in a float mode is stored just as a release would store it."""
+    mode = FLOAT_MODES[quant.mode]
+    columns = packed.scales.shape[1] * quant.group_size
+    scales = mode.scale_values.take(packed.scales.T)
+    return Encoded(packed.weight.view(np.uint8), mode.code_dtype, scales, np.arange(columns) // quant.group_size)
+
+
+def _fit_of(action: Quantize) -> int:
+    return _FITS[action.rounding] if action.quant.is_affine else loops.FIT_FLOAT_MODE
+
+
 def _source_arguments(matrix: Encoded, dtype: str) -> tuple[object, ...]:
     """The first arguments of both loops that decode: the codes, their scales, and room for one tile."""
     codes = matrix.codes
     size = codes.itemsize
-    transposed = not codes.flags.c_contiguous and codes.strides[0] == size
+    is_nibbles = matrix.dtype in NIBBLES
+    transposed = not is_nibbles and not codes.flags.c_contiguous and codes.strides[0] == size
     # The loops read whole vectors, so ragged edges are padded with zeros.
     if transposed:
         stored = _pad(codes.T.view(f"u{size}"), 1, LANES)
@@ -120,12 +143,12 @@ def _source_arguments(matrix: Encoded, dtype: str) -> tuple[object, ...]:
     stored = np.ascontiguousarray(stored).view(np.uint8)
     buffer = CodeBuffer(
         rows=codes.shape[0],
-        columns=codes.shape[1],
+        columns=matrix.shape[1],
         stride=stored.shape[1],
         transposed=transposed,
-        element_bits=8 * size,
-        mantissa_bits=_FLOAT_FORMATS[matrix.dtype].mantissa_bits,
-        dropped_bits=_FLOAT_FORMATS["F32"].mantissa_bits - _FLOAT_FORMATS[dtype].mantissa_bits,
+        element_bits=4 if is_nibbles else 8 * size,
+        mantissa_bits=_CODE_FORMATS[matrix.dtype].mantissa_bits,
+        dropped_bits=_CODE_FORMATS["F32"].mantissa_bits - _CODE_FORMATS[dtype].mantissa_bits,
     )
     scales = _pad(matrix.scales, 1, LANES)
     scale_offsets = matrix.blocks * scales.shape[1]
@@ -134,7 +157,7 @@ def _source_arguments(matrix: Encoded, dtype: str) -> tuple[object, ...]:
 
 
 def _check_codes(largest: np.ndarray, dtype: str) -> None:
-    if largest.max() > _FLOAT_FORMATS[dtype].largest_finite:
+    if largest.max() > _CODE_FORMATS[dtype].largest_finite:
         raise NotFinite("NaN or infinite values")
 
 

@@ -1,4 +1,7 @@
-"""Finding the encoding of each of a release's tensors, and refusing by name those that aren't supported."""
+"""Finding the encoding of each of a release's tensors, and refusing by name those that aren't supported.
+
+Tensors decide, not the config: a release may mix encodings, and a fine-tune often keeps its parent's settings.
+"""
 
 import re
 from typing import NamedTuple
@@ -7,88 +10,94 @@ from ...errors import OrcaError
 from ...formats.dtypes import FLOATS
 from ...formats.safetensors import Stored
 from ..checkpoint import Checkpoint
-from . import fp8
+from . import fp4, fp8, integers
 from .settings import quantization_settings, weight_schemes
-from .weight import Weight
+from .weight import Hints, Weight
 
-# Each returns the weights that it recognises. Whatever none of them claims is stored plainly.
-ENCODINGS = (fp8.find_weights,)
+# Each returns the weights that it recognises among those that are left. FP8 comes last, as NVFP4's scales are FP8.
+ENCODINGS = (fp4.find_weights, integers.find_weights, fp8.find_weights)
 
-_METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+_METHODS = ("fp8", "mxfp8", "mxfp4", "nvfp4", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _UNSUPPORTED_SUFFIXES = {
     ".qweight": "GPTQ or AWQ",
-    ".weight_packed": "packed INT4 or FP4",
-    ".weight_scale_2": "NVFP4",
-    ".weight_zero_point": "asymmetric quantization",
-    "_proj_blocks": "MXFP4",
+    "_zero_point": "quantized asymmetrically (weight_zero_point)",
+    "_g_idx": "quantized in reordered groups (weight_g_idx)",
+    "pre_quant_scale": "quantized with smoothed inputs (pre_quant_scale)",
     ".biases": "already an MLX build",
+    ".scales": "already an MLX build",
 }
-_SUPPORTED = "OrcaSAQ converts FP8, BF16, F16 and F32 releases"
-_ACTIVATION_SCALE = re.compile(
-    r"(\.|_proj_)(input|activation|output)_scale(_ub|_inv)?$|attn\.(k|v|kv|q|prob)_scale$|_proj\.[kv]_scale$"
+_SUPPORTED = "OrcaSAQ converts float, FP8, MXFP8, MXFP4, NVFP4 and symmetric INT4 and INT8 releases"
+_LEFTOVER = re.compile(
+    r"(\.|_proj_|_weight_)(input|activation|output)(_global)?_(scale(_ub|_inv)?|amax|zero_point)$"
+    r"|(attn|attention)\.(k|v|kv|q|prob)_(scale|zero_point)$|_proj\.[kv]_scale$|\.(weight|original)_shape$"
 )
 
 
 class Contents(NamedTuple):
     weights: dict[str, Weight]
-    activation_scales: list[str]  # With those of the KV cache. MLX has no use for them.
+    leftovers: list[str]  # Scales of activations and of the KV cache, and recorded shapes. MLX has no use for them.
 
 
-def read_weights(source: Checkpoint, per_head_kv_scales: bool) -> Contents:
-    if method := _unsupported_method(source):
-        raise OrcaError(f"{source.store.name} is {method}. {_SUPPORTED}")
-    encoded: dict[str, Weight] = {}
+def read_weights(source: Checkpoint, hints: Hints) -> Contents:
+    _refuse_unsupported_method(source)
+    unclaimed = dict(source.tensors)
+    weights: dict[str, Weight] = {}
     for find_weights in ENCODINGS:
-        encoded |= find_weights(source, per_head_kv_scales)
-    weight_scales: set[Stored] = set()
-    for weight in encoded.values():
-        if weight.scales:
-            weight_scales.update(weight.scales.tensors)
-    contents = Contents({}, [])
-    for name, tensor in source.tensors.items():
-        if name in encoded:
-            contents.weights[name] = encoded[name]
-        elif tensor in weight_scales:
-            continue
-        elif encoded and _ACTIVATION_SCALE.search(name):
-            contents.activation_scales.append(name)
+        for weight in find_weights(source, unclaimed, hints):
+            weights[weight.name] = weight
+            for part in (weight.stored, *(weight.scales.tensors if weight.scales else ())):
+                unclaimed.pop(part.name, None)
+    settings = quantization_settings(source)
+    was_quantized = bool(weights or settings)
+    schemes = weight_schemes(settings)
+    is_symmetric = bool(schemes) and all(scheme.get("symmetric") is True for scheme in schemes)
+    leftovers = []
+    for name, tensor in unclaimed.items():
+        if (was_quantized and _LEFTOVER.search(name)) or (is_symmetric and name.endswith(".weight_zero_point")):
+            leftovers.append(name)
+        elif name in weights:
+            raise OrcaError(f"{tensor} is also in {weights[name].stored}. Delete the file that is out of date")
         else:
             _refuse_unless_plain(source, tensor)
-            contents.weights[name] = Weight(tensor)
-    return contents
+            weights[name] = Weight.plain(tensor)
+    return Contents(weights, leftovers)
 
 
-def _unsupported_method(source: Checkpoint) -> str | None:
+def _refuse_unsupported_method(source: Checkpoint) -> None:
     settings = quantization_settings(source)
-    mlx_settings = source.config.get("quantization")
-    if isinstance(mlx_settings, dict) and "bits" in mlx_settings:
-        return "already an MLX build"
-    method = str(settings.get("quant_method", "fp8")).lower()
+    if all(tensor.dtype in FLOATS or len(tensor.shape) < 2 for tensor in source.tensors.values()):
+        settings = {"transform_config": settings.get("transform_config")}  # The rest is left from before decoding.
+    method = str(settings.get("quant_method") or "fp8").lower()
     if method not in _METHODS:
-        return method.upper()
-    formats = [settings.get("quant_algo"), settings.get("format"), source.config.get("expert_dtype")]
-    if "fp4" in str(formats).lower():
-        return "FP4"
-    if "fnuz" in str(settings.get("fmt")):
-        return f"FP8 in the {settings['fmt']} variant"
-    for scheme in weight_schemes(settings):
-        kind = "FP" if scheme.get("type") == "float" else "INT"
-        element = f"{kind}{scheme.get('num_bits')}"
-        if element != "FP8":
-            return f"{element} (compressed-tensors)"
-    return None
+        found = method.upper()
+    elif "fnuz" in str(settings.get("fmt")):
+        found = f"FP8 in the {settings['fmt']} variant"
+    elif settings.get("transform_config"):
+        found = "quantized after rotations (transform_config)"
+    elif any(scheme.get("symmetric") is False for scheme in weight_schemes(settings)):
+        found = _UNSUPPORTED_SUFFIXES["_zero_point"]
+    else:
+        return
+    raise OrcaError(f"{source.store.name} is {found}. {_SUPPORTED}")
 
 
 def _refuse_unless_plain(source: Checkpoint, tensor: Stored) -> None:
-    for suffix, encoding in _UNSUPPORTED_SUFFIXES.items():
-        if tensor.name.endswith(suffix):
-            raise OrcaError(f"{tensor} shows that the source is {encoding}. {_SUPPORTED}")
-    if tensor.name.endswith((".weight", "_proj")) and tensor.dtype not in FLOATS:
-        raise OrcaError(f"{tensor} is {tensor.dtype}: packed FP4 or integer weights. {_SUPPORTED}")
-    if tensor.name.endswith(("_scale_inv", ".weight_scale")):
-        name = tensor.name.rpartition("_scale")[0]
-        scaled = source.tensors.get(name)
+    name = tensor.name
+    if name.endswith(tuple(_UNSUPPORTED_SUFFIXES)):
+        found = next(found for suffix, found in _UNSUPPORTED_SUFFIXES.items() if name.endswith(suffix))
+        raise OrcaError(f"{tensor} shows that the source is {found}. {_SUPPORTED}")
+    if name.endswith(("weight", "_proj", "_packed", "_blocks")) and tensor.dtype not in FLOATS:
+        mlx_scales = source.tensors.get(name.removesuffix("weight") + "scales")
+        if mlx_scales:
+            _refuse_unless_plain(source, mlx_scales)
+        raise OrcaError(f"{tensor} is {tensor.dtype} {list(tensor.shape)}, and has no scales that fit. {_SUPPORTED}")
+    if name.endswith(("_scale_inv", ".weight_scale", ".weight_scale_2")):
+        weight_name = name.rpartition("_scale")[0]
+        scaled = source.tensors.get(weight_name) or source.tensors.get(f"{weight_name}_packed")
         if scaled is None:
-            raise OrcaError(f"{tensor} is a scale for {name}, which is missing")
+            raise OrcaError(f"{tensor} is a scale for {weight_name}, which is missing")
         _refuse_unless_plain(source, scaled)
-        raise OrcaError(f"{tensor} is a scale for {name}, which is {scaled.dtype}, not FP8")
+        raise OrcaError(
+            f"{tensor} is a scale for {weight_name}, which is {scaled.dtype}, not FP8. "
+            f"If that was scaled already, take the scale out of {tensor.file}"
+        )

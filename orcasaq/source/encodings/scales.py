@@ -1,4 +1,4 @@
-"""The ways in which releases lay out their scales. Each class is a `Scales`."""
+"""The ways in which releases lay out their scales. Each class but `Block` is a `Scales`."""
 
 from math import prod
 from typing import NamedTuple
@@ -7,14 +7,11 @@ import numpy as np
 
 from ...errors import OrcaError
 from ...formats.dtypes import ceil_div, widen
-from ...formats.encoded import Encoded
+from ...formats.encoded import E4M3_VALUES, E8M0_VALUES
 from ...formats.safetensors import Read, Span, Stored
 from .weight import ScaleGrid
 
-# A scale is about its block's largest weight over 448. One above this would make weights of thousands.
-LARGEST_SCALE = 8.0
-_EXPONENT_SCALES = np.append(2.0 ** (np.arange(255) - 127), np.nan).astype(np.float32)
-_MAGNITUDE_BITS = 0x7F
+EXPONENTS = ("F8_E8M0", "U8")
 
 
 class Block(NamedTuple):
@@ -29,24 +26,7 @@ class Block(NamedTuple):
         return (*stack, ceil_div(rows, self.rows), ceil_div(columns, self.columns))
 
     def of_columns(self, columns: range) -> np.ndarray:
-        return np.arange(columns.start, columns.stop) // self.columns
-
-
-class OneScale(NamedTuple):
-    """One scale for the whole tensor."""
-
-    scale: Stored
-
-    @property
-    def tensors(self) -> tuple[Stored, ...]:
-        return (self.scale,)
-
-    def spans(self, rows: range) -> list[Span]:
-        return [self.scale.span]
-
-    def grid(self, read: Read, rows: range, columns: range) -> ScaleGrid:
-        value = _multipliers(self.scale, read, self.scale.span)
-        return ScaleGrid(value.reshape(1, 1), np.zeros(len(rows), np.int64), np.zeros(len(columns), np.int64))
+        return np.arange(columns.start, columns.stop, columns.step) // self.columns
 
 
 class BlockScales(NamedTuple):
@@ -58,11 +38,11 @@ class BlockScales(NamedTuple):
     across: int  # Blocks in a row.
 
     @classmethod
-    def of(cls, weight: Stored, scale: Stored, block: Block) -> "BlockScales | OneScale":
-        if prod(scale.shape) == 1:
-            return OneScale(scale)
-        height, width = weight.shape[-2:]
-        return cls(scale, block, height, ceil_div(width, block.columns))
+    def of(cls, shape: tuple[int, ...], scale: Stored, block: Block) -> "BlockScales":
+        if prod(scale.shape) == 1:  # One block, even if the weight is a stack.
+            shape = (prod(shape[:-1]), shape[-1])
+            block = Block(*shape)
+        return cls(scale, block, shape[-2], ceil_div(shape[-1], block.columns))
 
     @property
     def tensors(self) -> tuple[Stored, ...]:
@@ -74,8 +54,13 @@ class BlockScales(NamedTuple):
         return [self.scale.elements(first * self.across, (last + 1) * self.across)]
 
     def grid(self, read: Read, rows: range, columns: range) -> ScaleGrid:
+        stored = self.stored_grid(read, rows, columns)
+        return ScaleGrid(multipliers(stored.values, self.scale.dtype), stored.of_row, stored.of_column)
+
+    def stored_grid(self, read: Read, rows: range, columns: range) -> ScaleGrid:
+        """With the values as they are stored."""
         (span,) = self.spans(rows)
-        values = _multipliers(self.scale, read, span).reshape(-1, self.across)
+        values = self.scale.array(read, span).reshape(-1, self.across)
         rows_into_block = rows.start % self.height % self.block.rows
         of_row = np.arange(rows_into_block, rows_into_block + len(rows)) // self.block.rows
         return ScaleGrid(values, of_row, self.block.of_columns(columns))
@@ -83,6 +68,34 @@ class BlockScales(NamedTuple):
     def _block_row(self, row: int) -> int:
         matrix, row_in_matrix = divmod(row, self.height)
         return matrix * ceil_div(self.height, self.block.rows) + row_in_matrix // self.block.rows
+
+
+class TwoLevelScales(NamedTuple):
+    """NVFP4's: a small scale for each group, under a global one for each matrix, or each half of a fused one."""
+
+    groups: BlockScales
+    global_scale: Stored
+    divides: bool
+    rows_per_global: int
+
+    @property
+    def tensors(self) -> tuple[Stored, ...]:
+        return (self.groups.scale, self.global_scale)
+
+    def spans(self, rows: range) -> list[Span]:
+        return [*self.groups.spans(rows), self.global_scale.span]
+
+    def grid(self, read: Read, rows: range, columns: range) -> ScaleGrid:
+        grid = self.groups.grid(read, rows, columns)  # Each row has its own scales, so `values` is [rows, groups].
+        return grid._replace(values=under_global(grid.values, self.globals(read, rows)[:, None], self.divides))
+
+    def globals(self, read: Read, rows: range) -> np.ndarray:
+        """For each row, as the release gives it."""
+        values = widen(self.global_scale.array(read), self.global_scale.dtype)
+        found = values[np.arange(rows.start, rows.stop) // self.rows_per_global]
+        if not (np.isfinite(found).all() and found.min() > 0):
+            raise OrcaError(f"{self.global_scale} holds a scale that is zero, negative, NaN or infinite")
+        return found
 
 
 class HeadScales(NamedTuple):
@@ -107,7 +120,7 @@ class HeadScales(NamedTuple):
         return [self.key_scale.span, self.value_scale.span]
 
     def grid(self, read: Read, rows: range, columns: range) -> ScaleGrid:
-        both = [_multipliers(scale, read, scale.span).reshape(scale.shape) for scale in self.tensors]
+        both = [multipliers(scale.array(read), scale.dtype).reshape(scale.shape) for scale in self.tensors]
         head, row_in_head = np.divmod(np.arange(rows.start, rows.stop), self.head_rows)
         block_in_head = (self.rows_before + row_in_head) // self.block.rows
         among_keys = head * self.key_blocks + block_in_head
@@ -116,32 +129,13 @@ class HeadScales(NamedTuple):
         return ScaleGrid(np.concatenate(both), of_row, self.block.of_columns(columns))
 
 
-def check_scales(scale: Stored, grid: ScaleGrid, matrix: Encoded) -> None:
-    """Refuse scales that no encoder writes. A block whose codes are all zero is dead, and may have any size."""
-    smallest = grid.values.min()
-    largest = grid.values.max()
-    all_zero_exponents = largest == _EXPONENT_SCALES[0]
-    if 0 < smallest <= largest <= LARGEST_SCALE and not all_zero_exponents:
-        return
-    if not np.isfinite(grid.values).all():
-        raise OrcaError(f"{scale} holds a scale that is NaN or infinite")
-    if smallest < 0:
-        raise OrcaError(f"{scale} holds a negative scale")
-    is_live = (matrix.codes & _MAGNITUDE_BITS) != 0
-    live_scales = matrix.scales[matrix.blocks].T[is_live]
-    if not live_scales.size:
-        return
-    if all_zero_exponents or live_scales.min() == 0:
-        raise OrcaError(f"{scale} holds a scale of zero for weights that aren't zero. Download the file again")
-    if live_scales.max() > LARGEST_SCALE:
-        raise OrcaError(
-            f"{scale} holds a scale of {live_scales.max():.4g}, which is too large for any weight. "
-            "Scales must be multipliers, even under the name scale_inv, and these look like true inverses"
-        )
+def multipliers(stored: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype in EXPONENTS:
+        return E8M0_VALUES.take(stored)
+    if dtype == "F8_E4M3":
+        return E4M3_VALUES.take(stored)
+    return widen(stored, dtype)
 
 
-def _multipliers(scale: Stored, read: Read, span: Span) -> np.ndarray:
-    values = scale.array(read, span)
-    if values.itemsize == 1:
-        return _EXPONENT_SCALES[values]
-    return widen(values, scale.dtype)
+def under_global(scales: np.ndarray, global_scale: np.ndarray, divides: bool) -> np.ndarray:
+    return scales / global_scale if divides else scales * global_scale

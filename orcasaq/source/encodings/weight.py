@@ -4,7 +4,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ...formats.encoded import NIBBLES
+from ...formats.quant import Quant
 from ...formats.safetensors import Read, Span, Stored
+
+
+class Hints(NamedTuple):
+    """What a family says about its scales, and shapes don't."""
+
+    per_head_kv_scales: bool
+    sharded_qkv: bool
 
 
 class ScaleGrid(NamedTuple):
@@ -28,12 +37,22 @@ class Scales(Protocol):
 
 
 class Weight(NamedTuple):
-    """A source tensor and, if it is encoded, its scales."""
+    """A tensor of the model as a release stores it and, if it is encoded, how to decode it."""
 
-    stored: Stored
+    name: str  # The one that it would have as a float tensor.
+    stored: Stored  # Nibbles are described as rows of bytes, whatever the header calls them.
+    dtype: str  # Of its codes.
     scales: Scales | None = None
+    exact_quant: Quant | None = None  # The format in which MLX can hold these very codes and scales.
+    row_order: tuple[range, ...] = ()  # If the stored rows aren't in the model's order, the runs that put them so.
+
+    @classmethod
+    def plain(cls, stored: Stored) -> "Weight":
+        return cls(stored.name, stored, stored.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the values that it stands for."""
+        if self.dtype in NIBBLES:
+            return (*self.stored.shape[:-1], 2 * self.stored.shape[-1])
         return self.stored.shape
