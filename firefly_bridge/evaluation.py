@@ -13,7 +13,6 @@ from orcasaq.artifact.naming import find_builds
 from orcasaq.artifact.reader import BuildReader
 from orcasaq.documents import write_atomically
 from orcasaq.errors import OrcaError
-from orcasaq.planning.layout import Layout
 from orcasaq.plots import frontier_plot
 from orcasaq.progress import tell
 from orcasaq.verifying.identity import SourceIdentity
@@ -56,7 +55,7 @@ def evaluate_builds(
     _refuse_calibration_text(readers, corpus)
 
     first = next(iter(readers.values()))
-    layout = Layout(first.open_source(source, revision), first.family)
+    layout = first.layout_of(source, revision)
     runner = Runner(layout, device, dtype)
     batches = texts.make_batches(texts.cut_windows(corpus, runner.tokenizer, WINDOW, max_tokens))
     _refuse_wrong_source(readers, SourceIdentity(layout, progress))  # Last, as it reads the whole source.

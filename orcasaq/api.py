@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import OrcaError, naming_extras
+from .runtimes.process import start_probe
 
 if TYPE_CHECKING:
+    from .planning.plan import Plan
     from .planning.policy import Policy
     from .results import Verification
 
@@ -42,6 +44,7 @@ def plan(
     Raises:
         OrcaError: For bad input, or a build that the runtime would reject.
     """
+    start_probe()
     from .planning.planner import make_plan, with_loading_checked
     from .planning.summary import summarize
 
@@ -91,6 +94,7 @@ def convert(
         OrcaError: For bad input, a damaged source, or a folder that holds something else.
         OSError: For a fault of the disk. The same call then carries on.
     """
+    start_probe()
     from concurrent.futures import ThreadPoolExecutor
 
     from .planning.planner import make_plan, with_loading_checked
@@ -108,9 +112,12 @@ def convert(
         raise OrcaError(f"threads must be at least 1, not {threads}")
     folder = Path(out).expanduser()
 
-    planned = make_plan(source, bits, policy, method, target_size=target_size, family=family, revision=revision)
+    def checked_plan() -> "Plan":
+        unchecked = make_plan(source, bits, policy, method, target_size=target_size, family=family, revision=revision)
+        return with_loading_checked(unchecked, runtime_check)
+
     with ThreadPoolExecutor(1) as pool:  # The runtime answers while numba starts up.
-        checking = pool.submit(with_loading_checked, planned, runtime_check)
+        checking = pool.submit(checked_plan)
         from .converting.converter import write_builds
         from .converting.destination import build_folders
         from .converting.workers import Threads, Workers

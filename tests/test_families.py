@@ -16,8 +16,6 @@ from safetensors.torch import load_file, save_file
 import orcasaq
 from tools.encode_fp8 import decode_fp8, encode_release
 
-UNDESCRIBED = ("mixtral", "olmoe", "qwen2_moe")
-
 
 @pytest.mark.parametrize("family", tiny.SETTINGS)
 def test_logits_match_transformers(family, releases, tmp_path):
@@ -25,7 +23,7 @@ def test_logits_match_transformers(family, releases, tmp_path):
     expected = torch_logits(tiny.decoded_twin(release, family))
     summary = orcasaq.convert(release, tmp_path / "out", "8,4", progress=False)
     assert "Names and shapes match" in summary["notes"][-1]
-    assert any("generic rules" in note for note in summary["notes"]) == (family in UNDESCRIBED)
+    assert any("was traced" in note for note in summary["notes"]) == (family != "glm5_next")
     assert typical_error(mlx_logits(tmp_path / "out/8bit"), expected) < 0.025
     # Random models magnify rounding, so the 4-bit build is held against transformers on its own rounded weights.
     rounded = torch_logits(tiny.twin_of_build(tmp_path / "out/4bit", release, family))

@@ -41,7 +41,7 @@ def test_an_unusable_family_file_is_refused(releases, tmp_path, monkeypatch, tex
 
 
 def test_null_in_a_family_file_unsets_a_pattern(releases, tmp_path):
-    (tmp_path / "family.yaml").write_text("drop: ~\nnote: null\nadd_one:\n")
+    (tmp_path / "family.yaml").write_text("drop: ~\nnote: null\nallow_zeros:\n")
     assert plan(releases(), family=tmp_path / "family.yaml") == plan(releases())
 
 

@@ -11,6 +11,7 @@ import threading
 import zlib
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -219,7 +220,7 @@ def test_card_describes_the_build(hub, widths, publish):
     ):
         assert expected in card.text
     assert code_blocks(card, "sh") == [
-        "pip install mlx-lm\nmlx_lm.generate --model me/tiny-4bit --prompt Hello\n",
+        f"pip install 'mlx-lm>={version('mlx-lm')}'\nmlx_lm.generate --model me/tiny-4bit --prompt Hello\n",
         f"orcasaq convert acme/tiny --revision {SHA} --out 4bit --bits 4 --policy orcasaq --rounding search\n",
     ]
     assert without_plots(uploaded(hub.repos["me/tiny-4bit"])) == without_plots(contents(widths / "4bit"))
@@ -474,7 +475,10 @@ def test_an_unchecked_build_is_tried_with_its_own_familys_runtimes(widths, publi
     edit_manifest(widths / "4bit", runtime=None, family={"runtimes": ["mlx-vlm"]})
     result = publish(widths / "4bit", dry_run=True)
     card = ModelCard(result["repos"][0]["card"])
-    assert code_blocks(card, "sh")[0] == "pip install mlx-vlm\nmlx_vlm.generate --model me/tiny-4bit --prompt Hello\n"
+    assert (
+        code_blocks(card, "sh")[0]
+        == f"pip install 'mlx-vlm>={version('mlx-vlm')}'\nmlx_vlm.generate --model me/tiny-4bit --prompt Hello\n"
+    )
     assert "No runtime" not in card.text
     assert result["notes"] == []
 
@@ -667,3 +671,19 @@ def test_an_endpoints_password_is_not_shown(hub, local, cli, flags, code):
 def test_help_imports_nothing_heavy():
     check = "import sys, orcasaq.cli.app; sys.exit(bool({'huggingface_hub', 'numpy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_the_card_names_the_runtimes_that_were_checked_and_what_a_custom_tokenizer_needs(
+    releases, tmp_path, out, publish
+):
+    source = shutil.copytree(releases("qwen3_5_moe"), tmp_path / "source")
+    tiny.edit_config(source, auto_map={"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]})
+    (source / "tokenization_kimi.py").write_text("import tiktoken")
+    (source / "tiktoken.model").write_text("IQ== 0")
+    orcasaq.convert(source, out, progress=False)
+    versions = {name: version(name) for name in ("mlx-lm", "mlx-vlm")}
+    assert manifest_of(out)["checked"] == [{"name": k, "version": v, "loads": True} for k, v in versions.items()]
+    card = ModelCard(publish(out, dry_run=True)["repos"][0]["card"])
+    assert all(f"{name} {number} loads the 4-bit build." in card.text for name, number in versions.items())
+    install, generate = code_blocks(card, "sh")[0].splitlines()
+    assert install.endswith(" tiktoken") and "--trust-remote-code" in generate

@@ -275,10 +275,9 @@ def decoded_twin(release, family):
 def twin_of_build(build, release, family):
     """transformers' own model, holding the weights of a build."""
     from orcasaq.artifact.reader import BuildReader
-    from orcasaq.planning.layout import Layout
 
     reader = BuildReader(build)
-    layout = Layout(reader.open_source(release, None), reader.family)
+    layout = reader.layout_of(release, None)
     twin = shutil.copytree(release, release.parent / f"{build.name}-twin")
 
     def fill(tensors):
@@ -286,8 +285,10 @@ def twin_of_build(build, release, family):
         for tensor in layout.tensors:
             for form in filter(reader.quant, reader.counterparts(layout, tensor)):
                 for slab, values in reader.pieces(form):
-                    rows = tensors[slab.weight.stored.name].flatten(0, -2)[slab.rows.start : slab.rows.stop]
-                    rows[:, slab.columns] = torch.from_numpy(values.T if slab.transposed else values)
+                    rows = tensors[slab.weight.stored.name].flatten(0, -2)
+                    rows[torch.tensor(slab.rows)[:, None], torch.tensor(slab.columns)] = torch.from_numpy(
+                        values.T if slab.transposed else values
+                    )
         return tensors
 
     edit_tensors(twin, fill)

@@ -18,6 +18,7 @@ from orcasaq.rounding.importance import importance
 from orcasaq.rounding.kernels.matrices import pack
 from orcasaq.rounding.methods import Quantize, Rounding
 from orcasaq.rounding.slabs import quantize_slab
+from orcasaq.source.slabs import Slab
 from orcasaq.threads import default_threads, map_in_order
 
 from .. import texts
@@ -52,7 +53,7 @@ class FeedbackCalibrator:
         # The rest get no data: the head, the embedding, MTP layers and the halves of kv_b_proj.
         self.tensors: set[ModelTensor] = set()
         for sites in self._runner.layer_sites:
-            self.tensors.update(site.tensor for site in sites if site.linears and not site.conversion)
+            self.tensors.update(site.tensor for site in sites if _is_calibrated(site, layout))
 
     def round(self, actions: Actions, progress: bool) -> Iterator[PackedRows]:
         layers = self._runner.activations(self._batches, lambda site: site.tensor in actions)
@@ -104,6 +105,16 @@ class FeedbackCalibrator:
         for fits in zip(*by_matrix):
             grids.append(_Grids(np.stack([each.scales for each in fits]), np.stack([each.biases for each in fits])))
         return grids
+
+
+def _is_calibrated(site: Site, layout: Layout) -> bool:
+    """Whether each of its linear layers is just one part of a tensor in the build, with the same rows."""
+    tensor = site.tensor
+    if not site.linears or site.conversion or layout.split(tensor) != [tensor]:
+        return False
+    if tensor.role == "routed":
+        return len(tensor.parts) == len(site.linears)
+    return tensor.parts == (Slab.whole(tensor.parts[0].weight),)
 
 
 def _pack(codes: torch.Tensor, grids: _Grids, action: Quantize) -> Packed:

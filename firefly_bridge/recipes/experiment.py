@@ -83,7 +83,7 @@ class Experiment:
         if self.granularity == "role":
             return site.tensor.fine_role
         if isinstance(self.scheme, Mlx):  # MLX can't give fused siblings different widths.
-            return self.runner.layout.family.fused_path(site.tensor.path)
+            return self.runner.layout.fused_path(site.tensor)
         return site.name
 
 

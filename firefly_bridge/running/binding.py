@@ -56,6 +56,8 @@ class _Binder:
             raise OrcaError(f"transformers holds {tensor.name} in a form that the runner can't stream")
         name = f"{self._experts_of_layer[tensor.layer]}.{tensor.projection}_proj"
         targets = [Target(linear, "weight") for linear in self._model.get_submodule(name)]
+        if tensor.shape[:-2] != (len(targets),):
+            raise OrcaError(f"the runtime stacks {tensor.name} otherwise than transformers, so it can't be measured")
         self._sites[name] = Site(name, self._dtype, self._device, [tensor], targets)
 
     def add_parameter(self, tensor: ModelTensor) -> None:
@@ -161,7 +163,7 @@ def _warn_of_unused(sites: list[Site], layout: Layout) -> None:
     unused = []
     for tensor in layout.tensors:
         is_in_decoder = tensor.layer is not None and not layout.is_mtp(tensor.name)
-        if is_in_decoder and tensor not in bound:
+        if is_in_decoder and tensor not in bound and layout.split(tensor):
             unused.append(tensor.name)
     if unused:
         tell(f"Warning: transformers' model runs without {some(unused)}.")

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from orcasaq.errors import OrcaError
 from orcasaq.planning.families.family import find_family
 from orcasaq.planning.layout import Layout
+from orcasaq.planning.tracing.tracer import find_layout
 from orcasaq.source.checkpoint import open_checkpoint
 
 from ..texts import BATCH_TOKENS, Batch
@@ -75,7 +76,7 @@ class Runner:
     ) -> "Runner":
         checkpoint = open_checkpoint(source, revision)
         family = find_family(checkpoint.config["model_type"])
-        return cls(Layout(checkpoint, family), device, dtype)
+        return cls(find_layout(checkpoint, family), device, dtype)
 
     @property
     def dtype_name(self) -> str:

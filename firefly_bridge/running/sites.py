@@ -128,6 +128,8 @@ class Site:
         whole = self._allocate(shape)
         all_rows = whole.view(-1, shape[-1] if shape else 1)
         for slab, array in pieces:
+            if slab.weight.name != tensor.sources[0]:  # The runtime joins it with other weights.
+                continue
             values = torch.from_numpy(array)
             if slab.transposed:
                 values = values.T
@@ -140,7 +142,7 @@ class Site:
         if self.device.type != "cpu":
             return torch.empty(shape, dtype=self.dtype, device=self.device)
         # numpy asks for huge pages, which fault in far faster.
-        buffer = np.empty(prod(shape) * self.dtype.itemsize, np.uint8)
+        buffer = np.zeros(prod(shape) * self.dtype.itemsize, np.uint8)
         return torch.from_numpy(buffer).view(self.dtype).view(shape)
 
 

@@ -79,11 +79,17 @@ class Built:
         return False
 
     def _pieces(self, layout: Layout, tensor: ModelTensor) -> Pieces:
+        # Our builds hold other tensors as the source gives them, in whatever form the runtime wants.
+        is_recoverable = all(form.formula is None for form in layout.split(tensor)) and layout.split(tensor)
+        if not is_recoverable or (self.reader.manifest and not tensor.is_matrix):
+            yield from _read_pieces(layout, tensor, None)
+            return
         forms = self.reader.counterparts(layout, tensor)
         if not forms:
             raise OrcaError(f"{self.reader.checkpoint.store.name} has no {tensor.name}: is it a build of this source?")
         for form in forms:
             for slab, values in self.reader.pieces(form):
+                assert isinstance(slab, Slab)
                 if form.add_one:  # transformers adds the one itself.
                     values = values - 1
                 yield slab, values

@@ -55,6 +55,14 @@ class Settings(Record):
         return build_label(self.bits)
 
 
+class RuntimeRecord(Record):
+    """A runtime that knew the model, and what it made of the build."""
+
+    name: str
+    version: str
+    loads: bool
+
+
 class FileRecord(Record):
     bytes: int
     crc32: str
@@ -67,6 +75,7 @@ class Manifest(Settings):
     source: SourceRecord
     license: dict[str, str]
     runtime: str | None  # The one that was seen to load it, if one was.
+    checked: list[RuntimeRecord] = []
     dropped: dict[str, int]
     summary: BuildSummary
     files: dict[str, FileRecord]

@@ -3,25 +3,31 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..documents import validate
+from ..documents import parse_json, validate
 from ..errors import OrcaError
 from ..formats.dtypes import NotFinite, widen
 from ..formats.quant import GLOBAL_DIVISOR, GLOBAL_MULTIPLIER, Packed, Quant
 from ..formats.safetensors import Stored
 from ..planning.experts import ONE_EXPERT
 from ..planning.families.family import Family, find_family
+from ..planning.inventory import Inventory
 from ..planning.layout import Layout
 from ..planning.tensors import ModelTensor
+from ..planning.tracing import trace
+from ..planning.tracing.tracer import find_layout
 from ..rounding.kernels.matrices import as_encoded, decode, dequantize
-from ..source.checkpoint import Checkpoint, open_checkpoint
+from ..source.checkpoint import open_checkpoint
 from ..source.encodings.scales import under_global
+from ..source.formulas import Formula
 from ..source.slabs import Slab
-from .manifest import MANIFEST, Manifest, read_manifest
+from ..source.store import read_whole
+from .manifest import MANIFEST, Manifest, read_manifest, refuse_newer_format
 
 _COMPANIONS = (".scales", ".biases", f".{GLOBAL_MULTIPLIER}", f".{GLOBAL_DIVISOR}", ".global_scale")
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?!lm_head)")
@@ -47,6 +53,7 @@ class BuildReader:
         self.folder = self.checkpoint.store.folder
         self.manifest = read_manifest(self.folder) if self.folder else None
         self.family = family_of(self.manifest, self.checkpoint.config["model_type"])
+        self._trace = self._read_trace()
         quantization = self.checkpoint.config.get("quantization")
         if not isinstance(quantization, dict) or not {"bits", "group_size"} <= quantization.keys():
             raise OrcaError(
@@ -61,17 +68,31 @@ class BuildReader:
         self.modules: dict[str, dict[int, Stored]] = defaultdict(dict)
         for name, stored in self.checkpoint.tensors.items():
             if not name.endswith(_COMPANIONS):
-                self._add_module(name, stored)
+                key, number = self._key_of(name)
+                self.modules[key][number] = stored
 
     @property
     def tensor_bytes(self) -> int:
         return self.checkpoint.nbytes
 
-    def open_source(self, source: str | Path, revision: str | None) -> Checkpoint:
-        """A Hub id means the revision that the build was made from, unless another is given."""
+    def layout_of(self, source: str | Path, revision: str | None) -> Layout:
+        """The source, arranged as it was for this build.
+
+        A Hub id means the revision that the build was made from, unless another is given.
+        """
         if self.manifest and self.manifest.source.name == source and not Path(source).exists():
             revision = revision or self.manifest.source.revision
-        return open_checkpoint(source, revision)
+        checkpoint = open_checkpoint(source, revision)
+        if self.manifest is None:
+            return find_layout(checkpoint, self.family)
+        try:
+            return Layout(Inventory(checkpoint, self.family), self._trace)
+        except (KeyError, trace.Untraceable):
+            raise OrcaError(f"{self.folder} was not made from this source, whose tensors are different ones") from None
+
+    def fused_key(self, key: str) -> str:
+        """That of the module that the runtime joins this one into as it loads the build."""
+        return key if self._trace else self.family.fused_path(key)
 
     def declared_quant(self, key: str) -> Quant:
         """What config.json says that a module holds, if it is packed."""
@@ -83,15 +104,15 @@ class BuildReader:
 
     def counterparts(self, layout: Layout, tensor: ModelTensor) -> list[ModelTensor]:
         """The tensor as this build holds it: whole, split, or not at all."""
-        for forms in ([tensor], layout.split(tensor)):
-            if all(module_key(form.path) in self.modules for form in forms):
+        for forms in (layout.split(tensor), [tensor]):
+            if forms and all(map(self._held, forms)):
                 return forms
         return []
 
     def quant(self, tensor: ModelTensor) -> Quant | None:
         if not self.companion(self._first(tensor), "scales"):
             return None
-        quant = self.declared_quant(module_key(tensor.path))
+        quant = self.declared_quant(self._key_of(self._first(tensor).name)[0])
         if self.companion(self._first(tensor), "global_scale"):
             raise OrcaError(f"{tensor.path} has mlx-lm's form of NVFP4's global scale, which OrcaSAQ can't decode")
         if not quant.is_supported:
@@ -106,17 +127,22 @@ class BuildReader:
         stored = self._first(tensor)
         return (self.companion(stored, "scales") or stored).dtype
 
-    def pieces(self, tensor: ModelTensor) -> Iterator[tuple[Slab, np.ndarray]]:
+    def pieces(self, tensor: ModelTensor) -> Iterator[tuple[Slab | Formula, np.ndarray]]:
         """Each slab of the source, with the build's values for it in float32."""
-        held = self.modules[module_key(tensor.path)]
+        held = self._held(tensor)
         quant = self.quant(tensor)
         if len(held) == 1:
-            whole = self._fields(self._first(tensor), tensor.shape, quant)
+            whole = self._fields(self._first(tensor), self._shape(tensor), quant)
         elif set(held) != set(range(len(tensor.parts))):
             raise OrcaError(
                 f"{tensor.path} has {len(held)} experts in the build, and {len(tensor.parts)} in the source"
             )
-        for number, (first_row, part) in enumerate(tensor.placed_parts()):
+        placed: list[tuple[int, Slab | Formula]] = (
+            [(0, tensor.formula)] if tensor.formula else list(tensor.placed_parts())
+        )
+        if tensor.home and not self._is_joined(tensor):
+            placed = list(replace(tensor, home=None).placed_parts())
+        for number, (first_row, part) in enumerate(placed):
             if len(held) == 1:
                 fields = whole
             else:
@@ -125,15 +151,39 @@ class BuildReader:
             for row, slab in part.pieces():
                 yield slab, self._values(fields, quant, first_row + row, slab.shape)
 
-    def _add_module(self, name: str, stored: Stored) -> None:
+    def _read_trace(self) -> trace.Trace | None:
+        if not self.manifest or trace.LAYOUT not in self.manifest.files:
+            return None
+        origin = Path(self.folder or "", trace.LAYOUT)
+        if not origin.exists():
+            raise OrcaError(f"{origin} is missing")
+        document = parse_json(read_whole(self.checkpoint.store, trace.LAYOUT), origin)
+        refuse_newer_format(document, trace.FORMAT, origin)
+        return validate(document, trace.Trace, str(origin))
+
+    def _key_of(self, name: str) -> tuple[str, int]:
+        """A stored tensor's module, and which of its experts it is."""
+        if self._trace:
+            return module_key(name.removesuffix(".weight")), 0
         number = 0
         if expert := ONE_EXPERT.fullmatch(name):
             number = int(expert["number"])
             name = self.family.stacked_name(*expert.group("block", "projection", "leaf"))
-        self.modules[module_key(self.family.module_path(name))][number] = stored
+        return module_key(self.family.module_path(name)), number
+
+    def _held(self, tensor: ModelTensor) -> dict[int, Stored]:
+        """In the matrix that it shares with its siblings, if the build has that, and else under its own path."""
+        path = tensor.stored_name.removesuffix(".weight") if self._is_joined(tensor) else tensor.path
+        return self.modules.get(module_key(path), {})
+
+    def _is_joined(self, tensor: ModelTensor) -> bool:
+        return tensor.home is not None and module_key(tensor.home.name.removesuffix(".weight")) in self.modules
+
+    def _shape(self, tensor: ModelTensor) -> tuple[int, ...]:
+        return tensor.stored_shape if self._is_joined(tensor) else tensor.shape
 
     def _first(self, tensor: ModelTensor) -> Stored:
-        return next(iter(self.modules[module_key(tensor.path)].values()))
+        return next(iter(self._held(tensor).values()))
 
     def _fields(self, stored: Stored, shape: tuple[int, ...], quant: Quant | None) -> list[Stored]:
         """The tensors that hold a matrix of this shape: `stored`, and its scales and biases if it is packed."""

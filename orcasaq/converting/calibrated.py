@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import groupby
 
 from ..planning.tensors import ModelTensor
-from ..rounding.calibration import Calibrator
+from ..rounding.calibration import Calibrator, PackedRows
 from ..rounding.methods import Quantize, Rounding
 from .chunks import uses
 from .job import Job
@@ -37,12 +37,22 @@ def write_calibrated(
     for layer, results in groupby(calibrator.round(actions, progress), lambda rows: rows.tensor.layer):
         with Writer() as writer:
             for rows in results:
-                arrays = rows.packed.as_stored(rows.action.dtype)
-                for output in outputs[rows.tensor]:
-                    if output.action == rows.action:
-                        writer.write(output, rows.row, arrays)
+                _write(writer, rows, outputs[rows.tensor])
         job.add(Receipt(key_of(layer), writer.written))
         job.commit()
+
+
+def _write(writer: Writer, rows: PackedRows, outputs: tuple[Output, ...]) -> None:
+    """Part by part, as a tensor that shares its stored matrix doesn't lie in one piece there."""
+    arrays = rows.packed.as_stored(rows.action.dtype)
+    start = -rows.row
+    for stored_row, part in rows.tensor.placed_parts():
+        stop = start + part.shape[0]
+        if start >= 0 and stop <= len(arrays[0]):
+            for output in outputs:
+                if output.action == rows.action:
+                    writer.write(output, stored_row, [array[start:stop] for array in arrays])
+        start = stop
 
 
 def _distinct_actions(outputs: tuple[Output, ...]) -> list[Quantize]:

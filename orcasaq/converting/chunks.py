@@ -18,6 +18,7 @@ from ..planning.plan import Build
 from ..planning.tensors import ModelTensor
 from ..rounding.importance import importances
 from ..rounding.methods import Rounding
+from ..source.formulas import Formula
 from ..source.slabs import Slab
 from ..verifying.survey import Extent, extents_of, in_chunks, in_file_order
 from ..verifying.zeros import Dense, dense_tensors
@@ -27,7 +28,7 @@ from .writer import Output
 class Piece(NamedTuple):
     """A slab, and what every build makes of it."""
 
-    slab: Slab
+    slab: Slab | Formula
     row: int  # Where in the model's tensor it starts.
     outputs: tuple[Output, ...]
     importance: np.ndarray | None
@@ -91,7 +92,10 @@ class Chunks:
             data_free = tuple(output for output in its_outputs if not output.is_rounded_by(Rounding.CALIBRATED))
             if not data_free:
                 continue
-            for row, part in tensor.placed_parts():
+            placed: list[tuple[int, Slab | Formula]] = (
+                [(0, tensor.formula)] if tensor.formula else list(tensor.placed_parts())
+            )
+            for row, part in placed:
                 piece = Piece(part, row, data_free, importance_of.get(tensor))
                 self._parts_by_source[part.weight.stored.name].append(piece)
 

@@ -44,6 +44,7 @@ def finish_build(
         source=source,
         license=plan.license,
         runtime=plan.runtime,
+        checked=list(plan.checked),
         dropped={reason: len(names) for reason, names in build.layout.dropped.items()},
         summary=summarize_build(build),
         files=dict(sorted(files.items())),

@@ -1,6 +1,7 @@
 """One conversion's hold on its output folder, from the first check to config.json."""
 
 import time
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,9 @@ class Job:
         return {
             "builds": [settings.model_dump() for settings in self._settings.values()],
             "source": digest([self._source.config, self._source.outline]),
+            "layout": digest(
+                [list(build.tensors.values()) for build in sorted(self.plan.builds, key=attrgetter("bits"))]
+            ),
         }
 
     def _folders_to_write(self, progress: bool) -> dict[Build, Path]:
@@ -142,6 +146,8 @@ class Job:
                 self.refuse_as_other(some(changed))
         if begun.get("source") != wanted["source"]:
             self.refuse_as_other("source")
+        if begun.get("layout") != wanted["layout"]:
+            self.refuse_as_other("layout, as another version of the runtime may give")
 
     def refuse_as_other(self, difference: str) -> None:
         raise OrcaError(f"{self.out} holds an unfinished job with a different {difference}. {destination.START_AGAIN}")

@@ -10,6 +10,7 @@ from ..formats.safetensors import Read, Span
 from ..rounding.methods import Copy, Quantize, Repack
 from ..rounding.repacking import global_scale, repack_slab
 from ..rounding.slabs import copy_slab, quantize_slab
+from ..source.slabs import Slab
 from ..source.store import Store
 from ..verifying.survey import Survey
 from .chunks import Chunk, Piece
@@ -88,13 +89,14 @@ def _write_piece(writer: Writer, loaded: _Loaded) -> None:
 def _write_copy(writer: Writer, loaded: _Loaded, action: Copy, outputs: list[Output]) -> None:
     slab = loaded.piece.slab
     values = copy_slab(slab, loaded.read, action)
-    is_unchanged = action == Copy(slab.weight.stored.dtype) and slab.is_all_of_its_span
+    is_unchanged = isinstance(slab, Slab) and slab.is_all_of_its_span and action == Copy(slab.weight.stored.dtype)
     for output in outputs:
         writer.write(output, loaded.piece.row, [values], loaded.span_crc if is_unchanged else None)
 
 
 def _write_repacked(writer: Writer, loaded: _Loaded, action: Repack, outputs: list[Output]) -> None:
     slab, row, _, _ = loaded.piece
+    assert isinstance(slab, Slab)
     arrays = repack_slab(slab, loaded.read, action.quant).as_stored(action.dtype)
     codes_are_unchanged = slab.is_all_of_its_span and slab.weight.dtype != "I8"
     for output in outputs:
@@ -106,6 +108,7 @@ def _write_repacked(writer: Writer, loaded: _Loaded, action: Repack, outputs: li
 
 def _write_quantized(writer: Writer, loaded: _Loaded, roundings: dict[Quantize, list[Output]]) -> None:
     slab, row, _, importance = loaded.piece
+    assert isinstance(slab, Slab)
     results = quantize_slab(slab, loaded.read, list(roundings), importance)
     for (action, outputs), packed in zip(roundings.items(), results):
         arrays = packed.as_stored(action.dtype)

@@ -91,8 +91,8 @@ class Shard(NamedTuple):
     tensors: list[Stored]
 
     @classmethod
-    def lay_out(cls, file: str, specs: Iterable[TensorSpec]) -> "Shard":
-        entries: dict[str, Any] = {"__metadata__": {"format": "mlx"}}
+    def lay_out(cls, file: str, specs: Iterable[TensorSpec], tag: str = "pt") -> "Shard":
+        entries: dict[str, Any] = {"__metadata__": {"format": tag}}
         tensors = []
         end = 0
         # Wide types go first, so that every tensor is aligned.

@@ -35,10 +35,12 @@ class Entry(NamedTuple):
 
     @property
     def specs(self) -> list[TensorSpec]:
-        """What stands for it in the build's files."""
+        """What stands for it in the build's files, which its siblings may share."""
+        name = self.tensor.stored_name
+        shape = self.tensor.stored_shape
         if self.quant is None:
-            return [TensorSpec(self.tensor.name, self.action.dtype, self.tensor.shape)]
-        return self.quant.tensors(self.tensor.name, self.tensor.shape, self.action.dtype) + self._global_scale()
+            return [TensorSpec(name, self.action.dtype, shape)]
+        return self.quant.tensors(name, shape, self.action.dtype) + self._global_scale()
 
     def _global_scale(self) -> list[TensorSpec]:
         if not (isinstance(self.action, Repack) and self.action.global_scale):
@@ -52,5 +54,5 @@ def fused_groups(layout: Layout, entries: Iterable[Entry]) -> dict[str, list[Ent
     groups = defaultdict(list)
     for entry in entries:
         if entry.tensor.is_matrix:
-            groups[layout.family.fused_path(entry.tensor.path)].append(entry)
+            groups[layout.fused_path(entry.tensor)].append(entry)
     return groups

@@ -10,7 +10,7 @@ from ..source.encodings.weight import Weight
 from ..source.slabs import Slab
 
 ONE_EXPERT = re.compile(r"(?P<block>.+)\.experts\.(?P<number>\d{1,9})\.(?P<projection>\w+)\.(?P<leaf>\w+)")
-_ALL_EXPERTS = re.compile(r"(?P<block>.+)\.experts\.(?P<projection>(gate_up|gate|up|down)_proj)(\.weight)?")
+ALL_EXPERTS = re.compile(r"(?P<block>.+)\.experts\.(?P<projection>(gate_up|gate|up|down)_proj)(\.weight)?")
 
 
 class Stack(NamedTuple):
@@ -35,21 +35,24 @@ class ExpertCollector:
         if match := ONE_EXPERT.fullmatch(name):
             self._one_by_one[match.group("block", "projection", "leaf")][int(match["number"])] = weight
             return True
-        if (match := _ALL_EXPERTS.fullmatch(name)) and len(weight.shape) == 3:
+        if (match := ALL_EXPERTS.fullmatch(name)) and len(weight.shape) == 3:
             self._stacked[match["block"]][match["projection"]] = weight
             return True
         return False
 
-    def stacks(self) -> Iterator[Stack]:
+    def refuse_incomplete(self) -> None:
         for (block, projection, leaf), by_number in self._one_by_one.items():
             self._refuse_gaps(by_number, f"{block}.experts", f"{projection}.{leaf}")
             _refuse_unlike(by_number)
+
+    def stacks(self) -> Iterator[Stack]:
+        for (block, projection, leaf), by_number in self._one_by_one.items():
             parts = [Slab.whole(by_number[number]) for number in sorted(by_number)]
             yield from _unfused(Stack(block, projection, leaf, parts))
         for block, by_projection in self._stacked.items():
             transposed = _is_transposed(by_projection)
             for projection, weight in by_projection.items():
-                parts = [part._replace(transposed=transposed) for part in Slab.matrices(weight)]
+                parts = [part._replace(transposed=transposed) for part in Slab.of_weight(weight, by_matrix=True)]
                 yield from _unfused(Stack(block, projection, "weight", parts))
 
     def _refuse_gaps(self, by_number: dict[int, Weight], prefix: str, suffix: str) -> None:

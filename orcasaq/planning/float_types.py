@@ -14,24 +14,26 @@ _EXACT = re.compile(
     r"\.indexer\.|(^|[._])hc[._]|\.(A_log|dt_bias|D|e_score_correction_bias|expert_bias|router_bias)$",
 )
 _JOINS_ACTIVATIONS = ("weight", "bias", "sinks")
-# mlx-lm multiplies these models' expert outputs by the router's scores without casting back.
-_ROUTER_SETS_THE_TYPE = ("mixtral", "olmoe", "qwen2_moe", "qwen3_next", "qwen3_5_moe")
 
 
 class FloatTypes:
-    def __init__(self, tensors: Collection[ModelTensor], model_type: str) -> None:
-        self._routers_are_exact = model_type not in _ROUTER_SETS_THE_TYPE
-        found = {tensor.source_dtype for tensor in tensors if not self.is_exact(tensor)}
+    """Decides for all of one release's tensors."""
+
+    def __init__(self, tensors: Collection[ModelTensor]) -> None:
+        found = {tensor.source_dtype for tensor in tensors if not (self.is_exact(tensor) or tensor.formula)}
         self._all_in_float32 = found.isdisjoint({"F16", "BF16"})
         # The build's 16-bit type. Where both occur it is BF16, which can hold any F16's magnitude.
         self.dtype = "F16" if "F16" in found and "BF16" not in found else "BF16"
 
     def is_exact(self, tensor: ModelTensor) -> bool:
-        if tensor.role == "router" and tensor.name.endswith(".weight"):
-            return self._routers_are_exact and tensor.leaf != "shared_expert_gate"
-        return tensor.role == "router" or bool(_EXACT.search(tensor.name))
+        if _EXACT.search(tensor.name):
+            return True
+        # Some runtimes multiply by a router's scores without casting back.
+        return tensor.role == "router" and not tensor.widens and tensor.leaf != "shared_expert_gate"
 
     def of(self, tensor: ModelTensor) -> str:
+        if tensor.formula and tensor.source_dtype != tensor.parts[0].weight.stored.dtype and not tensor.is_encoded:
+            return tensor.source_dtype  # The runtime chose it.
         if tensor.is_encoded:
             return self.dtype
         if tensor.source_dtype not in FLOATS or tensor.source_dtype == self.dtype:
@@ -41,4 +43,4 @@ class FloatTypes:
         is_bare_array = not tensor.name.endswith(_JOINS_ACTIVATIONS)
         singled_out = tensor.source_dtype == "F32" and not self._all_in_float32
         # Of an unknown array, all that we know is that the release saw a reason to keep it precise.
-        return "F32" if is_bare_array and singled_out else self.dtype
+        return "F32" if is_bare_array and singled_out and not tensor.widens else self.dtype

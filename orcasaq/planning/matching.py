@@ -85,7 +85,10 @@ class TensorIndex:
 
 def _names(tensor: ModelTensor) -> set[str]:
     source = tensor.sources[0].replace(".experts.0.", ".experts.N.")  # It stands for them all.
-    return {tensor.path, tensor.name, source, source.removesuffix(".weight")}
+    names = {tensor.path, tensor.name, source, source.removesuffix(".weight")}
+    if tensor.leaf == "kv_b_proj":  # A policy may name the halves that another runtime splits it into.
+        names.update(tensor.path.replace("kv_b_proj", half) for half in ("embed_q", "unembed_out"))
+    return names
 
 
 def _endings(tensor: ModelTensor) -> set[str]:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ..artifact.manifest import RuntimeRecord
 from ..artifact.naming import build_name
 from ..formats.safetensors import Shard, Stored, TensorSpec
 from ..rounding.methods import Quantize, Rounding
 from ..source.checkpoint import SINGLE_SHARD
-from .build_config import build_config, quantization_section
 from .entries import Entry
 from .layout import Layout
+from .overrides import quantization_section
 from .policy import Policy
 from .selection import Selection
 from .tensors import ModelTensor
@@ -64,23 +65,28 @@ class Build:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return build_config(self.layout, self.quantization)
+        quantization = {"quantization": self.quantization, "quantization_config": self.quantization}
+        return self.layout.inventory.runtime_config() | quantization
 
     @cached_property
     def shards(self) -> list[Shard]:
         contents: list[list[TensorSpec]] = [[]]
         filled = 0
-        for entry in self.entries:
-            if filled and filled + entry.nbytes > SHARD_BYTES:
+        modules = {entry.tensor.stored_name: entry.specs for entry in self.entries}
+        for specs in modules.values():
+            nbytes = sum(spec.nbytes for spec in specs)
+            if filled and filled + nbytes > SHARD_BYTES:
                 contents.append([])
                 filled = 0
-            contents[-1] += entry.specs
-            filled += entry.nbytes
+            contents[-1] += specs
+            filled += nbytes
+        # Some loaders skip `sanitize` for files tagged mlx, and a build that rules arranged relies on it.
+        tag = "mlx" if self.layout.trace else "pt"
         if len(contents) == 1:
-            return [Shard.lay_out(SINGLE_SHARD, contents[0])]
+            return [Shard.lay_out(SINGLE_SHARD, contents[0], tag)]
         shards = []
         for number, specs in enumerate(contents, 1):
-            shards.append(Shard.lay_out(f"model-{number:05}-of-{len(contents):05}.safetensors", specs))
+            shards.append(Shard.lay_out(f"model-{number:05}-of-{len(contents):05}.safetensors", specs, tag))
         return shards
 
     @cached_property
@@ -114,3 +120,4 @@ class Plan:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]  # Reasons why the builds may not run. They are shown again when a conversion ends.
     runtime: str | None = None  # The one that was seen to load the builds.
+    checked: tuple[RuntimeRecord, ...] = ()

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..errors import OrcaError, some
 from ..formats.quant import BITS
 from ..rounding.methods import Rounding
+from ..runtimes.check import UNCHECKED, check_planned
 from ..source.checkpoint import open_checkpoint
 from ..source.side_files import has_tokenizer, read_license, read_side_files
 from ..source.stop_tokens import stop_token_note
@@ -14,10 +15,11 @@ from .families.family import find_family
 from .layout import Layout
 from .plan import Build, Plan
 from .policy import Policy, load_policy
-from .runtime_check import UNCHECKED, check_planned
 from .selection import Selection
 from .sizing import fit_to_size, parse_size
 from .tensors import ModelTensor
+from .tracing.trace import LAYOUT
+from .tracing.tracer import find_layout
 
 DEFAULT_BITS = 4
 # The built-in policies leave these float by design, and in a small model they can be most of it.
@@ -42,9 +44,11 @@ def make_plan(
     size_limit = None if target_size is None else parse_size(target_size)
 
     checkpoint = open_checkpoint(source, revision)
-    layout = Layout(checkpoint, find_family(checkpoint.config["model_type"], family))
+    layout = find_layout(checkpoint, find_family(checkpoint.config["model_type"], family))
     selection = Selection(layout, chosen)
     side_files = read_side_files(checkpoint)
+    if layout.trace:
+        side_files[LAYOUT] = layout.trace.to_bytes()
     if size_limit is None:
         builds = [Build.at(selection, base, rounding.without_data) for base in bases]
     else:
@@ -54,6 +58,8 @@ def make_plan(
     warnings = []
     if not has_tokenizer(side_files):
         warnings.append("The source has no tokenizer files, so its builds can't generate text or be published.")
+    if layout.trace and layout.inventory.has_tower and layout.runtime != "mlx-vlm" and layout.why_not_traced:
+        warnings.append(f"The builds have no vision tower, which needs mlx-vlm. {layout.why_not_traced}.")
     notes = _notes(layout, side_files, described_by_user=family is not None)
     return Plan(layout, tuple(builds), side_files, read_license(checkpoint.store), tuple(notes), tuple(warnings))
 
@@ -65,12 +71,12 @@ def with_loading_checked(plan: Plan, runtime_check: bool) -> Plan:
     loading = check_planned(plan.builds)
     if loading.is_rejected:
         raise OrcaError(
-            f"{loading.note} A family file (--family) can describe the difference; "
+            f"{loading.note}{_why_not_traced(plan.layout)} A family file (--family) can describe the difference; "
             "--no-runtime-check converts regardless."
         )
     if loading.runtime is None:
         return replace(plan, warnings=(*plan.warnings, loading.note))
-    return replace(plan, notes=(*plan.notes, loading.note), runtime=loading.runtime)
+    return replace(plan, notes=(*plan.notes, loading.note), runtime=loading.runtime, checked=tuple(loading.checked))
 
 
 def _base_widths(bits: int | str | Iterable[int] | None, policy: Policy) -> list[int]:
@@ -97,7 +103,7 @@ def _refuse_mostly_float(build: Build, selection: Selection) -> None:
         raise OrcaError(f"nothing in {build.layout.source.store.name} would be quantized by policy {build.policy.name}")
     counted = [entry for entry in build.entries if entry.tensor.role not in _FLOAT_BY_DESIGN]
     unasked = [entry for entry in counted if not entry.quant and entry.tensor not in selection.kept_float]
-    share = sum(entry.tensor.size for entry in unasked) / max(1, sum(entry.tensor.size for entry in counted))
+    share = sum(entry.tensor.size for entry in unasked) / sum(entry.tensor.size for entry in build.entries)
     unrecognised = [entry for entry in unasked if _looks_like_experts(entry.tensor, build.layout)]
     if share <= 0.5 and not unrecognised:
         return
@@ -105,9 +111,16 @@ def _refuse_mostly_float(build: Build, selection: Selection) -> None:
     reason = "experts under a name that OrcaSAQ doesn't know" if unrecognised else largest.remark
     raise OrcaError(
         f"{share:.0%} of the parameters would stay float, such as {largest.tensor.name} "
-        f"{list(largest.tensor.shape)} ({reason}). A family file (--family) can say what they are, "
+        f"{list(largest.tensor.shape)} ({reason}).{_why_not_traced(build.layout)} "
+        "A family file (--family) can say what they are, "
         "and a policy can take them in with include_float or leave them with keep_float"
     )
+
+
+def _why_not_traced(layout: Layout) -> str:
+    if layout.trace or not layout.why_not_traced:
+        return ""
+    return f" The layout couldn't be traced ({layout.why_not_traced})."
 
 
 def _looks_like_experts(tensor: ModelTensor, layout: Layout) -> bool:
@@ -119,14 +132,16 @@ def _notes(layout: Layout, side_files: dict[str, bytes], described_by_user: bool
     notes = []
     if not layout.is_encoded:
         notes.append("Nothing in the source is quantized, so attention and MLP matrices were selected by role.")
-    if not described_by_user and not layout.family.built_in:
-        notes.append(f"No family describes {layout.source.config['model_type']}, so generic rules apply.")
+    if not (layout.trace or described_by_user or layout.family.built_in):
+        notes.append(f"No runtime or family describes {layout.source.config['model_type']}, so generic rules apply.")
     if disagreement := stop_token_note(layout.source, side_files):
         notes.append(disagreement)
     if layout.family.note:
         notes.append(layout.family.note)
-    if layout.has_own_head and layout.source.text_config.get("tie_word_embeddings"):
+    if layout.inventory.has_own_head and layout.source.text_config.get("tie_word_embeddings"):
         notes.append("config.json says tied, but the stored lm_head differs. It is kept, as transformers keeps it.")
+    if layout.trace:
+        notes.append(f"The layout was traced from {layout.runtime}.")
     for reason, names in layout.dropped.items():
         notes.append(f"Dropped {some(names, 1)}: {reason}.")
     return notes

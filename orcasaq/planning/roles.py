@@ -35,7 +35,7 @@ _ROLES: tuple[tuple[Role, str], ...] = (
     ("dense", rf"\.(mlps?|ffn|feed_forward)\.(\d+\.)?({'|'.join(PROJECTIONS)})$"),
 )
 # The language model's layers, not those of an encoder beside it.
-LAYER = re.compile(r"^(?:(?:model|language_model|transformer|backbone|decoder|llm)\.)*layers\.(\d{1,9})\.")
+LAYER = re.compile(r"^(?:(?:model|language_model|transformer|backbone|decoder|llm)\.)*(?:layers|blocks)\.(\d{1,9})\.")
 
 
 def role_of(path: str) -> Role:

@@ -5,6 +5,7 @@ from ..formats.quant import Quant
 from ..rounding.methods import Quantize, Repack, Rounding
 from .copying import find_repack
 from .entries import Entry, fused_groups
+from .families.family import matches
 from .layout import Layout
 from .matching import TensorIndex, Tensors
 from .policy import Policy, Rule
@@ -26,20 +27,15 @@ class Selection:
         self._bits_rule: dict[ModelTensor, Rule] = {}
         self._group_size: dict[ModelTensor, int] = {}
 
-        halves = {whole: layout.split(whole) for whole in layout.tensors}
-        every_form = set(layout.tensors).union(*halves.values())
+        every_form = set(layout.forms if layout.trace else [*layout.tensors, *layout.forms])
         self._matrices = {tensor for tensor in every_form if tensor.is_matrix}
         self._index = TensorIndex(every_form)
         for rule in policy.rules:
             self._apply(rule)
 
-        self.tensors: list[ModelTensor] = []
-        for whole, its_halves in halves.items():
-            # A float tensor that stays float is copied whole, for the runtime to split.
-            is_split = whole.is_encoded or any(map(self._is_quantized, its_halves))
-            self.tensors += its_halves if is_split else [whole]
+        self.tensors = layout.forms if layout.trace else self._forms_by_rules()
         self._in_build = set(self.tensors)
-        self._bare_routers = set(filter(self._is_bare_router, self.tensors))
+        self._unquantizable = {tensor for tensor in self.tensors if tensor.obstacle}
         for number, rule in enumerate(policy.rules, 1):
             if fault := self._find_fault(rule):
                 label = f"policy {policy.name}, rule {number} ({rule})"
@@ -52,6 +48,14 @@ class Selection:
                 widths = some(f"{entry.tensor.path} is {entry.quant or 'float'}" for entry in siblings)
                 raise OrcaError(f"the runtime fuses these into {fused}, so they need one width, but {widths}")
         return entries
+
+    def _forms_by_rules(self) -> list[ModelTensor]:
+        """A float tensor that stays float is copied whole, for the runtime to split."""
+        tensors = []
+        for whole in self.layout.tensors:
+            halves = self.layout.split(whole)
+            tensors += halves if whole.is_encoded or any(map(self._is_quantized, halves)) else [whole]
+        return tensors
 
     def _apply(self, rule: Rule) -> None:
         matched = self._index.matching(rule)
@@ -67,14 +71,20 @@ class Selection:
             self._group_size |= dict.fromkeys(matched, rule.group_size)
 
     def _is_eligible(self, tensor: ModelTensor) -> bool:
-        marked = tensor.is_encoded if self.layout.is_encoded else tensor.role in LINEAR_ROLES
-        return tensor.is_matrix and (marked or tensor in self._included)
+        """Siblings that the runtime joins are quantized together or not at all."""
+        if not tensor.is_matrix:
+            return False
+        siblings = self.layout.fused_with(tensor) if tensor.home else [tensor]
+        return all(self._is_marked(sibling) or sibling in self._included for sibling in siblings)
+
+    def _is_marked(self, tensor: ModelTensor) -> bool:
+        if self.layout.is_encoded:
+            return tensor.is_encoded
+        is_lookup_table = tensor.role == "embedding" and tensor.layer is not None  # N-gram tables rival the experts.
+        return tensor.role in LINEAR_ROLES or is_lookup_table
 
     def _is_quantized(self, tensor: ModelTensor) -> bool:
         return self._is_eligible(tensor) and tensor not in self.kept_float
-
-    def _is_bare_router(self, tensor: ModelTensor) -> bool:
-        return tensor.role == "router" and not self.layout.family.linear_router
 
     def _find_fault(self, rule: Rule) -> str | None:
         matched = self._index.matching(rule) & self._in_build
@@ -88,9 +98,11 @@ class Selection:
                 return f"it matches no weight matrix in layers {layers}"
         if rule.keep_float or not matched:
             return None
-        routers = matched & self._bare_routers
-        if routers and ("router" in rule.role or routers == matched):
-            return f"the router {_first_path(routers)} is a bare array in the runtime, which can't load it quantized"
+        blocked = matched & self._unquantizable
+        named = {tensor for tensor in blocked if tensor.role == "router" and "router" in rule.role}
+        if named or blocked == matched:
+            first = min(named or blocked, key=lambda tensor: tensor.path)
+            return f"{first.path} can't be quantized: {first.obstacle}"
         names_float_roles = rule.role and set(rule.role).isdisjoint({*LINEAR_ROLES, "other"})
         is_specific = rule.pattern or rule.layers or names_float_roles
         if is_specific and not any(map(self._is_eligible, matched)):
@@ -110,8 +122,10 @@ class Selection:
             return "not a weight matrix"
         if not self._is_eligible(tensor):
             return "not quantized in the source" if self.layout.is_encoded else "not attention or an MLP"
-        if tensor in self._bare_routers:
-            return "the runtime keeps the router as a bare array"
+        if tensor.obstacle:
+            return tensor.obstacle
+        if matches(self.layout.family.keep_float, tensor.path):
+            return "kept float by the family"
         if tensor in self.kept_float:
             return "kept float by the policy"
         return None

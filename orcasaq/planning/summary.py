@@ -82,7 +82,8 @@ def _bytes_per_token(build: Build, loaded: list[Entry]) -> int:
             continue
         share = 1.0
         if tensor.role == "routed" and active_experts and tensor.size:
-            share = min(1, active_experts / tensor.shape[0])
+            experts = tensor.shape[0] if len(tensor.shape) != 2 else build.layout.source.expert_count
+            share = min(1, active_experts / (experts or active_experts))
         total += share * entry.nbytes
     return round(total)
 

@@ -10,7 +10,7 @@ from ..artifact.naming import find_builds
 from ..artifact.reader import family_of
 from ..documents import parse_json
 from ..errors import OrcaError
-from ..planning.runtime_check import Loading, check_finished
+from ..runtimes.check import Loading, check_finished
 from ..source.checkpoint import CONFIG
 from ..source.folder import Folder
 from ..source.side_files import has_tokenizer
@@ -54,12 +54,14 @@ def read_local_build(folder: Path, manifest: Manifest) -> LocalBuild:
         evaluation = None
         notes.append(f"The {manifest.label} build's evaluation is left off the card and isn't uploaded: {reason}.")
     runtime = manifest.runtime
+    checked = manifest.checked
     if runtime is None:
         loading = _ask_runtimes(folder, manifest)
         runtime = loading.runtime
+        checked = loading.checked
         if runtime is None:
             notes.append(f"The card gives no command to run the {manifest.label} build. {loading.note}")
-    return LocalBuild(manifest, evaluation, runtime, tuple(notes), folder)
+    return LocalBuild(manifest, evaluation, runtime, tuple(checked), tuple(notes), folder)
 
 
 def _publishable_manifest(folder: Path) -> Manifest:
@@ -76,4 +78,5 @@ def _publishable_manifest(folder: Path) -> Manifest:
 def _ask_runtimes(folder: Path, manifest: Manifest) -> Loading:
     path = folder / CONFIG
     config = parse_json(path.read_bytes(), path)
-    return check_finished(folder, family_of(manifest, config["model_type"]))
+    has_tower = any(role.role == "vision" for role in manifest.summary.roles)
+    return check_finished(folder, family_of(manifest, config["model_type"]), has_tower)

@@ -96,19 +96,36 @@ def _running_section(target: Target, here: list[Width]) -> Iterator[str]:
     for width in here:
         if width.runtime:
             yield code_block("sh", _run_commands(target, width, width.runtime))
+            yield _checked_runtimes(width)
             break
     unloaded = [width for width in here if not width.runtime]
     if unloaded:
         yield f"No runtime was seen to load these weights: {labels_of(unloaded)}."
 
 
+def _checked_runtimes(width: Width) -> str:
+    sentences = []
+    for record in width.checked:
+        verb = "loads" if record.loads else "doesn't load"
+        sentences.append(f"{text(record.name)} {text(record.version)} {verb} the {width.label} build.")
+    return " ".join(sentences)
+
+
 def _run_commands(target: Target, width: Width, runtime: str) -> str:
-    commands = [["pip", "install", runtime]]
+    # An older runtime may load a build and ignore some of its settings.
+    versions = [record.version for record in width.checked if record.name == runtime]
+    packages = [f"{runtime}>={versions[0]}" if versions else runtime]
+    flags = []
+    if any(name.startswith("tokenization") and name.endswith(".py") for name in width.manifest.files):
+        flags.append("--trust-remote-code")
+    if any("tiktoken" in name for name in width.manifest.files):
+        packages.append("tiktoken")
+    commands = [["pip", "install", *packages]]
     model = target.repo
     if target.in_folders:  # The runtimes take a folder or a whole repo, never a folder in a repo.
         pattern = f"{target.prefix(width)}*"
         commands.append(["hf", "download", target.repo, "--include", pattern, "--local-dir", target.name])
         model = f"{target.name}/{width.manifest.name}"
     package = runtime.replace("-", "_")
-    commands.append([f"{package}.generate", "--model", model, "--prompt", "Hello"])
+    commands.append([f"{package}.generate", "--model", model, *flags, "--prompt", "Hello"])
     return "\n".join(map(shlex.join, commands))

@@ -35,7 +35,7 @@ def fetch_kept_width(store: Store, prefix: str, manifest: Manifest) -> Width:
             f"The card gives no command to run {subject}: its manifest names no runtime that was seen to load it. "
             "Publish it with the others to have it checked."
         )
-    return Width(manifest, evaluation, manifest.runtime, tuple(notes))
+    return Width(manifest, evaluation, manifest.runtime, tuple(manifest.checked), tuple(notes))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..artifact.evaluation import Evaluation
-from ..artifact.manifest import Manifest
+from ..artifact.manifest import Manifest, RuntimeRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +14,7 @@ class Width:
     manifest: Manifest
     evaluation: Evaluation | None  # None if it wasn't measured, or if its figures mean nothing.
     runtime: str | None  # The one that was seen to load it, if one was.
+    checked: tuple[RuntimeRecord, ...]
     notes: tuple[str, ...]  # Why a claim is left out. They may hold local paths, so they stay off the card.
 
     @property

@@ -10,7 +10,7 @@ from .methods import Quantize
 
 
 class PackedRows(NamedTuple):
-    """Rows of a tensor, from `row` on, rounded as `action` says."""
+    """Whole parts of a tensor, from its own `row` on, rounded as `action` says."""
 
     tensor: ModelTensor
     action: Quantize

@@ -28,7 +28,7 @@ def importances(layout: Layout, tensors: Iterable[ModelTensor]) -> dict[ModelTen
     by_norm = {}
     for norm, data in zip(norms, layout.source.read_all([norm.span for norm in norms])):
         gains = widen(np.frombuffer(data, DTYPES[norm.dtype]), norm.dtype)
-        by_norm[norm] = _from_gains(gains, layout)
+        by_norm[norm] = _from_gains(gains, layout, norm.name)
     found = {}
     for tensor, its_norm in norm_of.items():
         found[tensor] = by_norm[its_norm] if its_norm else np.ones(tensor.shape[-1], np.float32)
@@ -70,10 +70,10 @@ def _possible_norms(layout: Layout, tensor: ModelTensor) -> list[str]:
     return []
 
 
-def _from_gains(stored_gains: np.ndarray, layout: Layout) -> np.ndarray:
+def _from_gains(stored_gains: np.ndarray, layout: Layout, name: str) -> np.ndarray:
     even = np.ones(len(stored_gains), np.float32)
     gains = stored_gains.astype(np.float64)
-    if layout.family.zero_centered_norms:
+    if layout.is_zero_centered(name):
         gains += 1
     elif not layout.family.model_types and (gains < 0).mean() > 0.1:
         return even  # Perhaps stored as gain - 1. Without a description there is no telling.

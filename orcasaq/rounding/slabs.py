@@ -8,6 +8,7 @@ from ..errors import OrcaError
 from ..formats.dtypes import FLOATS, FP8, NotFinite, are_finite, round_to, widen
 from ..formats.quant import Packed
 from ..formats.safetensors import Read, Stored
+from ..source.formulas import Formula
 from ..source.slabs import Slab
 from .kernels import matrices
 from .methods import Copy, Quantize
@@ -43,19 +44,30 @@ def decode_slab(slab: Slab, read: Read, dtype: str) -> np.ndarray:
         raise OrcaError(f"{stored} holds {error}") from None
 
 
-def copy_slab(slab: Slab, read: Read, action: Copy) -> np.ndarray:
+def copy_slab(slab: Slab | Formula, read: Read, action: Copy) -> np.ndarray:
     """What a build stores for a slab that isn't quantized."""
     stored = slab.weight.stored
-    if action == Copy(stored.dtype):
+    if isinstance(slab, Formula):
+        values = slab.evaluate(lambda operand: _operand_values(operand, read))
+        if action.dtype not in FLOATS:
+            return values
+        _refuse_non_finite(stored, values, "F32", "values from which the runtime computes NaN or infinity")
+    elif action == Copy(stored.dtype):
         raw = slab.raw(read)
         _refuse_non_finite(stored, raw, stored.dtype, "NaN or infinite values")
         return raw
-    values = decode_slab(slab, read, action.dtype)
+    else:
+        values = decode_slab(slab, read, action.dtype)
     if action.add_one:
         values += 1
     rounded = round_to(values, action.dtype)
     _refuse_non_finite(stored, rounded, action.dtype, f"values too large for {action.dtype}")
     return rounded
+
+
+def _operand_values(operand: Slab, read: Read) -> np.ndarray:
+    is_float = operand.weight.scales or operand.weight.dtype in FLOATS
+    return decode_slab(operand, read, "BF16") if is_float else operand.raw(read)
 
 
 def _refuse_non_finite(origin: Stored, values: np.ndarray, dtype: str, fault: str) -> None:

@@ -18,7 +18,7 @@ _VOCABULARY = re.compile(
 )
 _SETTINGS = re.compile(
     r"(tokenizer|generation|processor|((video|image|audio)_)?preprocessor)_config\.json"
-    r"|(special_tokens_map|added_tokens|chat_template)\.json|merges\.txt"
+    r"|(special_tokens_map|added_tokens|chat_template|engram_token_map)\.json|merges\.txt"
     r"|(chat_template\w*|additional_chat_templates/\w[\w.-]*)\.jinja|SYSTEM_PROMPT\.txt"
 )
 _LICENCE = re.compile(

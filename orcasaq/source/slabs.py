@@ -31,10 +31,10 @@ class Slab(NamedTuple):
         return cls(weight, range(rows), range(columns))
 
     @classmethod
-    def matrices(cls, weight: Weight) -> list["Slab"]:
-        """One for each matrix of a stack."""
+    def of_weight(cls, weight: Weight, by_matrix: bool) -> list["Slab"]:
+        """All of it: one slab for each matrix of a stack if that is asked for or it has scales, and else one."""
         whole = cls.whole(weight)
-        if len(weight.shape) < 3 or not whole.rows:
+        if len(weight.shape) < 3 or not whole.rows or not (by_matrix or weight.scales):
             return [whole]
         height = weight.shape[-2]
         return [whole.cut(start, start + height) for start in whole.rows[::height]]

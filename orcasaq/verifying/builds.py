@@ -10,8 +10,8 @@ from ..errors import OrcaError
 from ..planning.families.family import Family
 from ..planning.layout import Layout
 from ..planning.roles import layer_of
-from ..planning.runtime_check import UNCHECKED
 from ..results import Verification
+from ..runtimes.check import UNCHECKED
 from .comparison import compare_with_source
 from .identity import SourceIdentity
 from .structure import index_problems, module_problems
@@ -42,7 +42,7 @@ class _SourceChecker:
         self._identities: dict[tuple[str | None, str], SourceIdentity] = {}
 
     def check(self, reader: BuildReader, result: Verification) -> None:
-        layout = Layout(reader.open_source(self._source, self._revision), reader.family)
+        layout = reader.layout_of(self._source, self._revision)
         comparison = compare_with_source(reader, layout)
         result.problems += comparison.problems
         result.notes += comparison.notes

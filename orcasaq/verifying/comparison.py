@@ -1,5 +1,6 @@
 """Comparing a build's tensors with its source's."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from ..rounding.importance import importance
 from ..rounding.kernels.matrices import dequantize, quantize
 from ..rounding.methods import Copy, Quantize, Repack, Rounding
 from ..rounding.slabs import copy_slab, decode_slab, round_trip
+from ..source.formulas import Formula
 from ..source.slabs import Slab
 from ..threads import default_threads, map_in_order
 
@@ -33,14 +35,14 @@ _MOST_CHANGED = 0.002
 
 def compare_with_source(reader: BuildReader, layout: Layout) -> Verification:
     result = Verification(reader.folder or Path())
-    held = []
+    held: dict[ModelTensor, None] = {}
     absent = []
     for tensor in layout.tensors:
         forms = reader.counterparts(layout, tensor)
         if _is_stored_as_the_runtime_holds_it(reader, layout, tensor):
             forms = []
-        held += [form for form in forms if form.size]
-        if not forms:
+        held |= dict.fromkeys(form for form in forms if form.size)
+        if not forms and layout.split(tensor):
             absent.append(tensor)
     lost = [tensor.name for tensor in absent if reader.manifest or _is_essential(reader, layout, tensor)]
     if lost:
@@ -59,7 +61,7 @@ def _is_stored_as_the_runtime_holds_it(reader: BuildReader, layout: Layout, tens
 
 
 def _is_essential(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
-    is_fused = module_key(layout.family.fused_path(tensor.path)) in reader.modules
+    is_fused = module_key(layout.fused_path(tensor)) in reader.modules
     return tensor.is_matrix and tensor.role in LINEAR_ROLES and not is_fused and not layout.is_mtp(tensor.name)
 
 
@@ -84,7 +86,7 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
             unchanged = "BF16" if tensor.is_encoded else tensor.source_dtype
             if action.dtype not in (unchanged, layout.float_types.of(tensor)):
                 return f"{tensor.name} is {action.dtype} in the build, but {unchanged} in the source"
-            check = partial(_copy_fault, layout, action)
+            check: Callable[..., str | None] = partial(_copy_fault, layout, action)
         elif isinstance(action, Repack):
             check = partial(_repack_fault, layout)
         elif reader.manifest and not reader.manifest.source.checksum and action.rounding is not Rounding.CALIBRATED:
@@ -94,13 +96,18 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
             check = partial(_rounding_fault, layout, action)
         for slab, values in reader.pieces(tensor):
             if fault := check(slab, values):
-                return f"{tensor.name} differs from {slab.weight.stored.name} at row {slab.rows[0]}: {fault}"
+                return f"{tensor.name} differs from {_place_of(slab)}: {fault}"
     except OrcaError as error:
         return str(error)
     return None
 
 
-def _copy_fault(layout: Layout, action: Copy, slab: Slab, values: np.ndarray) -> str | None:
+def _place_of(slab: Slab | Formula) -> str:
+    name = slab.weight.stored.name
+    return f"{name} at row {slab.rows[0]}" if isinstance(slab, Slab) else f"what the runtime makes of {name}"
+
+
+def _copy_fault(layout: Layout, action: Copy, slab: Slab | Formula, values: np.ndarray) -> str | None:
     expected = widen(copy_slab(slab, layout.source.store.read, action), action.dtype)
     return None if values.tobytes() == expected.tobytes() else "its bytes changed"
 

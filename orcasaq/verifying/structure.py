@@ -42,7 +42,7 @@ def _find_problem(reader: BuildReader, key: str, stored: Stored) -> str | None:
     if scales is None:
         is_meant_to_be_packed = override or stored.dtype == "U32"
         return f"{stored} has no scales, but is packed or has an override" if is_meant_to_be_packed else None
-    for path in (key, reader.family.fused_path(key)):
+    for path in (key, reader.fused_key(key)):
         quant = reader.declared_quant(path)
         fits = False
         if isinstance(quant.bits, int) and isinstance(quant.group_size, int) and scales.shape and override is not False:

@@ -58,7 +58,7 @@ class Survey:
     def conclude(self, layout: Layout) -> str:
         """The source's checksum, once all of it has been seen. It doesn't depend on sharding or file names."""
         refuse_unlikely_zeros(layout, self.zero_rows)
-        pair = layout.stored_pair
+        pair = layout.inventory.stored_pair
         if pair and pair.look_alike and self.checksums.crc(pair.head) != self.checksums.crc(pair.embedding):
             raise OrcaError(
                 f"{pair.head} differs from {pair.embedding.name} in a few rows, so transformers would use it. "

@@ -11,7 +11,9 @@ from ...documents import Strict, read_yaml
 from ...errors import OrcaError
 
 MAX_PATTERN_LENGTH = 2000
-_MLX_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+MLX_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+# Keys that say what a trace would.
+_RULE_KEYS = {"rename", "stack_as", "module_paths", "fuses", "split_latent", "add_one", "channels_last"}
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -41,10 +43,12 @@ Rewrites = Annotated[dict[str, str], AfterValidator(_checked_rewrites)]
 
 
 class Family(Strict):
-    """How an architecture's release differs from what its runtime loads. The defaults are the generic rules."""
+    """What a trace can't tell of an architecture, and the rules for it where there is no trace."""
 
     model_types: tuple[str, ...] = ()
     runtimes: tuple[Runtime, ...] = ("mlx-lm", "mlx-vlm")
+    trace: Literal["if_possible", "always", "never"] = "if_possible"
+    trace_as: Rewrites = {}
     runtime_model_type: str | None = None
     setting_aliases: dict[str, str] = {}
     drop: Pattern = None
@@ -62,6 +66,7 @@ class Family(Strict):
     per_head_kv_scales: bool = False
     sharded_qkv: bool = False
     allow_zeros: Pattern = None
+    keep_float: Pattern = None
 
     @field_validator("runtimes")
     @classmethod
@@ -75,17 +80,17 @@ class Family(Strict):
         return self in _built_in()
 
     def renamed(self, name: str) -> str:
-        return _rewrite(self.rename, name)
+        return rewrite(self.rename, name)
 
     def stacked_name(self, block: str, projection: str, leaf: str) -> str:
-        return f"{block}.{self.stack_as}.{_MLX_NAMES.get(projection, projection)}.{leaf}"
+        return f"{block}.{self.stack_as}.{MLX_NAMES.get(projection, projection)}.{leaf}"
 
     def module_path(self, name: str) -> str:
-        return _rewrite(self.module_paths, name.removesuffix(".weight"))
+        return rewrite(self.module_paths, name.removesuffix(".weight"))
 
     def fused_path(self, path: str) -> str:
         """The module that holds this one's rows once the runtime has joined siblings."""
-        return _rewrite(self.fuses, path)
+        return rewrite(self.fuses, path)
 
 
 def find_family(model_type: str, file: str | Path | None = None) -> Family:
@@ -98,7 +103,10 @@ def find_family(model_type: str, file: str | Path | None = None) -> Family:
         raise OrcaError(f"{file} describes {', '.join(given.model_types)}, but the source is {model_type}")
     if given.runtime_model_type in _YAML_NULLS:
         raise OrcaError(f"{file}: runtime_model_type: give a model type, such as {model_type}, or leave the key out")
-    return known.model_copy(update=given.model_dump(exclude_unset=True))
+    keys = given.model_dump(exclude_unset=True)
+    if not _RULE_KEYS.isdisjoint(keys):
+        keys.setdefault("trace", "never")
+    return known.model_copy(update=keys)
 
 
 def matches(pattern: str | None, name: str) -> bool:
@@ -111,7 +119,7 @@ def _built_in() -> list[Family]:
     return [read_yaml(path, Family) for path in sorted(Path(__file__).parent.glob("[!.]*.yaml"))]
 
 
-def _rewrite(rewrites: dict[str, str], name: str) -> str:
+def rewrite(rewrites: dict[str, str], name: str) -> str:
     for pattern, replacement in rewrites.items():
         name = re.sub(pattern, replacement, name)
     return name

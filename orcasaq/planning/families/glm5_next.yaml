@@ -1,4 +1,6 @@
+# A trace would drop the MTP layer and rename the tensors. The published builds have both as the release does.
 model_types: [glm5_next]
+trace: never
 runtimes: [mlx-vlm]
 keep_mtp: true
 split_latent: true

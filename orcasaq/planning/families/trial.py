@@ -26,7 +26,8 @@ class _Step(NamedTuple):
 def find_fault(family: "Family", names: list[str], max_length: int) -> str | None:
     """Why the family can't be applied to these names, if it can't."""
     steps = [_Step("rename", *rewrite) for rewrite in family.rename.items()]
-    for key in ("drop", "allow_zeros", "add_one", "channels_last"):
+    steps += [_Step("trace_as", *rewrite) for rewrite in family.trace_as.items()]
+    for key in ("drop", "allow_zeros", "add_one", "channels_last", "keep_float"):
         if pattern := getattr(family, key):
             steps = [_Step(key, pattern), *steps, _Step(key, pattern)]
     steps.append(_Step("stack_as", r"\.experts\.(\d+\.)?", f".{family.stack_as}."))

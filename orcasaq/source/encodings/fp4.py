@@ -53,12 +53,15 @@ def _with_global(source: Checkpoint, weight: Weight, groups: BlockScales) -> Two
     """ModelOpt's global scale multiplies, and that of compressed-tensors divides."""
     multiplier = source.tensors.get(f"{groups.scale.name}_2") or source.tensors.get(f"{groups.scale.name}2")
     divisor = source.tensors.get(f"{weight.name}_global_scale")
+    denominator = source.tensors.get(f"{weight.name}_outer_scale_denominator")
+    if denominator:
+        multiplier = source.tensors.get(f"{weight.name}_amax")
     global_scale = multiplier or divisor
     if global_scale is None:
         raise OrcaError(f"{weight.stored} is NVFP4, but {groups.scale.name}_2 or {weight.name}_global_scale is missing")
     matrices = prod(weight.shape[:-2])
     count = prod(global_scale.shape)
     rows = prod(weight.shape[:-1])
-    if count not in (1, matrices, 2 * matrices) or rows % count:
+    if count not in (1, matrices, 2 * matrices) or rows % count or (denominator and prod(denominator.shape) != 1):
         raise OrcaError(f"{global_scale} {list(global_scale.shape)} isn't one scale for each matrix of {weight.name}")
-    return TwoLevelScales(groups, global_scale, divides=multiplier is None, rows_per_global=rows // count)
+    return TwoLevelScales(groups, global_scale, multiplier is None, rows // count, denominator)

@@ -16,7 +16,13 @@ _MODELOPT_BLOCK = Block(128, 128)
 def find_scale(source: Checkpoint, name: str) -> Stored | None:
     """`name` is the weight's as a float tensor."""
     module = name.removesuffix(".weight")
-    for candidate in (f"{name}_scale_inv", f"{name}_scale", f"{module}.scale", f"{name}_weight_scale"):
+    for candidate in (
+        f"{name}_scale_inv",
+        f"{name}_scale",
+        f"{module}.scale",
+        f"{name}_weight_scale",
+        f"{module}.qscale_weight",
+    ):
         if candidate in source.tensors:
             return source.tensors[candidate]
     # The shards of one table may share a scale.

@@ -29,7 +29,7 @@ _UNSUPPORTED_SUFFIXES = {
 _SUPPORTED = "OrcaSAQ converts float, FP8, MXFP8, MXFP4, NVFP4 and symmetric INT4 and INT8 releases"
 _LEFTOVER = re.compile(
     r"(\.|_proj_|_weight_)(input|activation|output)(_global)?_(scale(_ub|_inv)?|amax|zero_point)$"
-    r"|(attn|attention)\.(k|v|kv|q|prob)_(scale|zero_point)$|_proj\.[kv]_scale$|\.(weight|original)_shape$"
+    r"|(attn|attention)\.(k|v|kv|q|prob)_(scale|zero_point)$|_proj\.[kv]_scale$|\.(weight|original)_shape$|\.qscale_act$"
 )
 
 

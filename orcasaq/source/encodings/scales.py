@@ -77,13 +77,14 @@ class TwoLevelScales(NamedTuple):
     global_scale: Stored
     divides: bool
     rows_per_global: int
+    denominator: Stored | None = None  # Inkling stores each global scale as a fraction.
 
     @property
     def tensors(self) -> tuple[Stored, ...]:
-        return (self.groups.scale, self.global_scale)
+        return (self.groups.scale, self.global_scale, *filter(None, [self.denominator]))
 
     def spans(self, rows: range) -> list[Span]:
-        return [*self.groups.spans(rows), self.global_scale.span]
+        return [*self.groups.spans(rows), *(tensor.span for tensor in self.tensors[1:])]
 
     def grid(self, read: Read, rows: range, columns: range) -> ScaleGrid:
         grid = self.groups.grid(read, rows, columns)  # Each row has its own scales, so `values` is [rows, groups].
@@ -92,6 +93,8 @@ class TwoLevelScales(NamedTuple):
     def globals(self, read: Read, rows: range) -> np.ndarray:
         """For each row, as the release gives it."""
         values = widen(self.global_scale.array(read), self.global_scale.dtype)
+        if self.denominator:
+            values = values / widen(self.denominator.array(read), self.denominator.dtype)
         found = values[np.arange(rows.start, rows.stop) // self.rows_per_global]
         if not (np.isfinite(found).all() and found.min() > 0):
             raise OrcaError(f"{self.global_scale} holds a scale that is zero, negative, NaN or infinite")

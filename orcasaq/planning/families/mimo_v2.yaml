@@ -1,0 +1,3 @@
+model_types: [mimo_v2]
+trace: always
+sharded_qkv: true

@@ -1,0 +1,1 @@
+"""A layout taken from what the runtime's own loader does to a release."""

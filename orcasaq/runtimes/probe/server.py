@@ -1,0 +1,30 @@
+"""The probe's loop: a line of JSON in, a line of JSON out."""
+
+import gc
+import json
+import os
+import select
+import sys
+
+from .stand_ins import install_stand_ins
+
+IDLE_SECONDS = 20
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever a runtime prints is no answer.
+    gc.set_threshold(200_000)
+    install_stand_ins()
+    from .checking import check
+    from .loading import describe
+    from .tracing import trace
+
+    while select.select([sys.stdin], [], [], IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
+        task, arguments = json.loads(line)
+        try:
+            answer = trace(**arguments) if task == "trace" else check(**arguments)
+        except Exception as error:
+            answer = {"outcome": "unknown", "detail": describe(error)}
+        print(json.dumps(answer), file=answers, flush=True)
+    os._exit(0)  # There is nothing to clean up that is worth the wait.

@@ -1,0 +1,65 @@
+"""What would go wrong in a forward pass, found before a build is planned so that the plan can avoid it."""
+
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
+
+from .forward import ForwardPass, run_forward
+
+
+class Traps(NamedTuple):
+    """Kinds of tensor. A pass may stop early, so what it finds in one layer holds for all."""
+
+    misread: set[str]  # The runtime would take them for floats once they are packed.
+    widening: set[str]  # In float32, they would turn the activations and the KV cache to float32.
+
+
+def kind_of(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
+def find_traps(model: Any, dtypes: dict[str, str]) -> Traps:
+    """`dtypes` has the type of each parameter as the release gives it. The model is changed."""
+    model.set_dtype(mx.bfloat16)
+    model.eval()
+    try:
+        nn.quantize(model, 32, 8, class_predicate=_is_linear)
+    except Exception:  # The check of the plan will say more.
+        return Traps(set(), set())
+    precise = _precise_kinds(dtypes)
+    with_all = _run_with_float32(model, precise)
+    misread = {kind_of(f"{path}.weight") for path in with_all.misread}
+    widening = set()
+    if with_all.is_widened and not run_forward(model).is_widened:
+        widening = {kind for kind in precise if _run_with_float32(model, {kind}).is_widened}
+    return Traps(misread, widening)
+
+
+def _is_linear(_: str, module: Any) -> bool:
+    is_linear = hasattr(module, "to_quantized") and "Linear" in type(module).__name__
+    return is_linear and module.weight.shape[-1] % 32 == 0
+
+
+def _precise_kinds(dtypes: dict[str, str]) -> set[str]:
+    """Those that aren't in the release's usual 16-bit type."""
+    halves = Counter(dtype for dtype in dtypes.values() if dtype in ("BF16", "F16"))
+    usual = max(halves, key=halves.__getitem__, default=None)
+    return {kind_of(name) for name, dtype in dtypes.items() if dtype in ("F32", "BF16", "F16") and dtype != usual}
+
+
+def _run_with_float32(model: Any, kinds: set[str]) -> ForwardPass:
+    """A packed module takes its type from its scales."""
+    usual = []
+    for name, value in tree_flatten(model.parameters()):
+        if value.dtype == mx.bfloat16 and kind_of(re.sub(r"(scales|biases)$", "weight", name)) in kinds:
+            usual.append((name, value))
+    if not usual:
+        return run_forward(model)
+    model.update(tree_unflatten([(name, value.astype(mx.float32)) for name, value in usual]))
+    result = run_forward(model)
+    model.update(tree_unflatten(usual))
+    return result
