@@ -95,8 +95,8 @@ sizes:
     projector_hidden_size: 128
     merged_hidden_size: 512
 
-# What --fp8 encodes: experts and attention projections, outside the towers.
-block_fp8: '^(?!.*(vis|audio)).*((experts\.\d+\.\w+|moe\.\w+_(proj|linear)|self_attn\.[qkvo]_proj)\.weight|experts\.(gate_up|down)_proj)$'
+# What --fp8 encodes: experts, attention projections, and LongCat's and Nemotron's other large matrices. Not towers.
+block_fp8: '^(?!.*(vis|audio)).*((experts\.\d+\.\w+|moe\.\w+_(proj|linear)|(mlps\.\d|mixer)\.(gate|up|down|in|out)_proj|self_attn\.[qkvo]_proj)\.weight|experts\.(gate_up|down)_proj)$'
 
 anchors:
   # The config derives head_dim from the latent sizes.

@@ -74,7 +74,8 @@ def judge_build(replica: Replica, build: Path, bits: int) -> Verdict:
     if not named:
         return Verdict(Outcome.DOES_NOT_LOAD, "the manifest names no runtime")
     judges = replica.evidence.judges
-    verdicts = {runtime: _judge_in(runtime, replica, build, bits) for runtime in dict.fromkeys([named, *judges])}
+    runtimes = dict.fromkeys([named, *replica.evidence.loaders])
+    verdicts = {runtime: _judge_in(runtime, replica, build, bits) for runtime in runtimes}
     detail = _by_runtime({runtime: verdict.detail for runtime, verdict in verdicts.items()})
     outcomes = {runtime: verdict.outcome for runtime, verdict in verdicts.items()}
     judged = [outcomes[judge] for judge in judges if outcomes[judge] is not Outcome.DOES_NOT_LOAD]
