@@ -13,6 +13,7 @@ from safetensors import safe_open
 from orcasaq import OrcaError
 from orcasaq.source.folder import Folder
 from orcasaq.source.headers import read_header
+from tools.encode_fp8 import fp8_settings
 
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
 INDEX = "model.safetensors.index.json"
@@ -176,3 +177,53 @@ def test_shards_numbered_without_padding_need_no_index(release):
         (release / file).rename(release / re.sub("-0+", "-", file))
     (release / INDEX).unlink()
     assert plan(release)["builds"] == expected
+
+
+def index_of_other_shards(release):
+    files = tiny.reshard(release)
+    stale = {name: file.replace("of-00003", "of-00009") for name, file in files.items()}
+    (release / INDEX).write_text(json.dumps({"weight_map": stale}))
+
+
+def shards_of_an_earlier_save(release):
+    tiny.reshard(release)
+    (release / "model-00001-of-00002.safetensors").write_text("junk")
+
+
+LEFTOVERS = {
+    "an index of other shards": index_of_other_shards,
+    "an index from before merging": lambda release: (release / INDEX).write_text('{"weight_map": {"a": "b"}}'),
+    "shards of an earlier save": shards_of_an_earlier_save,
+    "null sections": lambda release: tiny.edit_config(release, text_config=None, vision_config=None, auto_map=None),
+    "a null quantization_config": lambda release: tiny.edit_config(release, quantization_config=None),
+    "a null quantization": lambda release: tiny.edit_config(release, quantization=None),
+    "the FP8 original's settings": lambda release: tiny.edit_config(
+        release, quantization_config=fp8_settings((128, 128))
+    ),
+    "the NVFP4 original's settings": lambda release: (release / "hf_quant_config.json").write_text(
+        '{"quantization": {"quant_algo": "NVFP4"}}'
+    ),
+}
+
+
+@pytest.mark.parametrize("leftover", LEFTOVERS)
+def test_a_leftover_or_a_null_changes_nothing(releases, tmp_path, out, leftover):
+    release = shutil.copytree(releases(fp8=False), tmp_path / "release")
+    convert(release, tmp_path / "clean")
+    LEFTOVERS[leftover](release)
+    convert(release, out)
+    assert contents(out)["model.safetensors"] == contents(tmp_path / "clean")["model.safetensors"]
+
+
+def test_an_index_that_may_be_stale_is_named(release):
+    files = tiny.reshard(release)
+    (release / INDEX).write_text(json.dumps({"weight_map": files | {"gone": files["lm_head.weight"]}}))
+    with pytest.raises(OrcaError, match=f"lacks gone, which {INDEX} lists.*remove the index"):
+        plan(release)
+
+
+def test_two_sets_of_weights_are_named(release, releases):
+    tiny.reshard(release)
+    shutil.copy(releases() / "model.safetensors", release)
+    with pytest.raises(OrcaError, match=f"two sets of weights: model.safetensors, and the shards in {INDEX}"):
+        plan(release)

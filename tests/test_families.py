@@ -180,3 +180,15 @@ def test_a_config_that_the_runtime_cant_read_is_told_from_weights_that_it_reject
     except orcasaq.OrcaError as error:
         said = str(error)
     assert f"mlx-lm {outcome}" in said
+
+
+@pytest.mark.parametrize(("own_template", "opening"), [(None, "Assistant"), ("Mine", "Mine")])
+def test_deepseek_v32_is_prompted_through_a_chat_template(releases, tmp_path, out, own_template, opening):
+    from mlx_lm.utils import load_tokenizer
+
+    release = shutil.copytree(releases("deepseek_v32"), tmp_path / "release")
+    if own_template:
+        (release / "chat_template.jinja").write_text(own_template)
+    convert(release, out)
+    chat = [{"role": "user", "content": "Hi"}]
+    assert opening in load_tokenizer(out).apply_chat_template(chat, tokenize=False, add_generation_prompt=True)

@@ -173,7 +173,9 @@ def test_a_target_size_bounds_the_whole_folder_and_is_well_used(releases, tmp_pa
 def test_stop_tokens_that_disagree_are_pointed_out(release):
     assert not any("Stop tokens" in note for note in plan(release)["notes"])
     tiny.edit_config(release, eos_token_id=[0, 7])
-    assert "config.json has 0, 7; generation_config.json has 0" in plan(release)["notes"][0]
+    assert (
+        "config.json has 0, 7; generation_config.json has 0; tokenizer_config.json has 0." in plan(release)["notes"][0]
+    )
 
 
 RULES = st.fixed_dictionaries(

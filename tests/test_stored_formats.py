@@ -52,7 +52,8 @@ def test_a_measured_build_shows_its_figures():
 
 def test_a_family_file_opens_and_gives_the_stored_tensors(out):
     file = MEASURED / "family.yaml"
-    assert find_family("llama", file) == Family(**read_manifest(MEASURED / "build").family)
+    recorded = read_manifest(MEASURED / "build").family
+    assert find_family("llama", file) == Family(**recorded, trace="never")  # Its rules still decide the layout.
     orcasaq.convert(MEASURED / "source", out, 4, family=file, runtime_check=False, progress=False)
     assert tensors_of(out) == tensors_of(MEASURED / "build")
 

@@ -20,6 +20,9 @@ CASES: dict[str, dict[str, Any]] = {
     "huge-tensors": {"layers": 1, "experts": 2, "hidden": 8192, "inner": 28672},
     "mostly-passthrough": {"layers": 1, "experts": 4, "vocab": 131072},
     "bf16": {"layers": 2, "experts": 20, "fp8": False},
+    "mxfp4": {"layers": 4, "experts": 74, "fp8": False, "expert_encoding": "mxfp4-compressed-tensors"},
+    "nvfp4": {"layers": 4, "experts": 70, "fp8": False, "expert_encoding": "nvfp4-modelopt"},
+    "int4": {"layers": 4, "experts": 70, "fp8": False, "expert_encoding": "int4"},
     "20gb": {"layers": 12, "experts": 68},
 }
 
@@ -48,6 +51,9 @@ def measure(source: Path, out: Path, repeats: int, peer: bool, every_width: bool
         "search": convert,
         "nearest 6,4,3,2": (*nearest, "--bits", "6,4,3,2"),
     }
+    if "expert_encoding" in CASES[source.name]:  # At 4 bits, those that can be are copied.
+        commands["nearest 3"] = (*nearest, "--bits", "3")
+        commands["search 3"] = (*convert, "--bits", "3")
     if every_width:
         commands |= {f"nearest {bits}": (*nearest, "--bits", bits) for bits in "23568"}
         commands["nearest 2bit-lite"] = (*nearest, "--policy", "2bit-lite")

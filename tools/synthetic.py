@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
 from .encode_fp8 import encode, fp8_settings, is_encoded
+from .encode_packed import ENCODINGS
 
 BLOCK = (128, 128)
 
@@ -21,8 +22,12 @@ def write_release(
     inner: int = 2048,
     vocab: int = 2048,
     fp8: bool = True,
+    expert_encoding: str | None = None,
 ) -> None:
-    """One shard a layer. Tensors of one shape share their values, which neither converter can tell."""
+    """One shard a layer. Tensors of one shape share their values, which neither converter can tell.
+
+    `expert_encoding` is one of `ENCODINGS`, for the routed experts of a release that isn't FP8.
+    """
     folder.mkdir(parents=True)
     heads, mlp = 8, {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
     layer: dict[str, tuple[int, ...]] = {
@@ -50,7 +55,10 @@ def write_release(
             }
         tensors = {}
         for name, shape in shapes.items():
-            if fp8 and is_encoded(name, _values(shape)):
+            if expert_encoding and ".experts." in name:
+                for ending, part in _packed(shape, expert_encoding).items():
+                    tensors[name.removesuffix(".weight") + ending] = part.clone()
+            elif fp8 and is_encoded(name, _values(shape)):
                 tensors[name], tensors[f"{name}_scale_inv"] = (part.clone() for part in _encoded(shape))
             else:
                 tensors[name] = _values(shape).clone()
@@ -78,9 +86,11 @@ def write_release(
         "qk_rope_head_dim": 64,
         "v_head_dim": 128,
     }
-    (folder / "config.json").write_text(
-        json.dumps(config | ({"quantization_config": fp8_settings(BLOCK)} if fp8 else {}))
-    )
+    if fp8:
+        config["quantization_config"] = fp8_settings(BLOCK)
+    if expert_encoding:
+        config |= ENCODINGS[expert_encoding].config
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 @cache
@@ -91,3 +101,9 @@ def _values(shape: tuple[int, ...]) -> torch.Tensor:
 @cache
 def _encoded(shape: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
     return encode(_values(shape), BLOCK)
+
+
+@cache
+def _packed(shape: tuple[int, ...], encoding: str) -> dict[str, torch.Tensor]:
+    """By what follows the module's name."""
+    return ENCODINGS[encoding].encode(".weight", _values(shape))

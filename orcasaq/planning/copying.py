@@ -49,6 +49,8 @@ def _nvfp4_obstacle(layout: Layout, tensor: ModelTensor, is_fused: bool) -> str 
     """mlx-lm takes a global scale for experts alone, under another name, and can't run that on a CPU."""
     if layout.runtime != "mlx-vlm":
         return "only mlx-vlm runs NVFP4's global scale everywhere (a family file with `runtimes: [mlx-vlm]` picks it)"
+    if not layout.family.copy_nvfp4:
+        return "this family's builds must load in mlx-lm too, which rejects mlx-vlm's global scale"
     is_linear = tensor.role != "embedding" and (len(tensor.shape) == 2 or tensor.role == "routed")
     matrices = tensor.shape[0] if len(tensor.shape) == 3 else 1
     if is_fused or not is_linear or len(tensor.parts) != matrices:

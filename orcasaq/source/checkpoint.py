@@ -159,9 +159,21 @@ def _read_index(store: Store) -> dict[str, str] | None:
         if path.is_absolute() or len(path.parts) != 1:
             raise OrcaError(f"{INDEX} points outside the folder, at {file}")
         plain_names[file] = path.name
-    if SINGLE_SHARD in store.files and set(plain_names.values()).isdisjoint(store.files):
-        return None  # Left over from before the shards were merged.
+    if _is_stale(set(plain_names.values()), store):
+        return None
     return {name: plain_names[file] for name, file in index.items()}
+
+
+def _is_stale(listed: set[str], store: Store) -> bool:
+    """Whether the index is left over from before the weights were merged, or sharded anew."""
+    if listed.isdisjoint(store.files):
+        return SINGLE_SHARD in store.files or any(map(_NUMBERED_SHARD.fullmatch, store.files))
+    if SINGLE_SHARD in store.files and SINGLE_SHARD not in listed and listed.issubset(store.files):
+        raise OrcaError(
+            f"{store.name} holds two sets of weights: {SINGLE_SHARD}, and the shards in {INDEX}. "
+            "Loaders differ in which they take, so remove the older one"
+        )
+    return False
 
 
 def _find_shards(store: Store) -> list[str]:
@@ -199,9 +211,12 @@ def _merge(headers: list[list[Stored]], index: dict[str, str]) -> dict[str, Stor
         for tensor in header:
             earlier = tensors.get(tensor.name)
             if earlier and tensor.name not in index:
-                raise OrcaError(f"{tensor.name} is in both {earlier.file} and {tensor.file}")
+                raise OrcaError(f"{tensor.name} is in both {earlier.file} and {tensor.file}. Remove the older file")
             if not earlier or index[tensor.name] == tensor.file:
                 tensors[tensor.name] = tensor
     if missing := [name for name in index if name not in tensors]:
-        raise OrcaError(f"{index[missing[0]]} lacks {some(missing)}, which the index lists")
+        raise OrcaError(
+            f"{index[missing[0]]} lacks {some(missing)}, which {INDEX} lists. "
+            f"Download the shard again, or remove the index if it is stale"
+        )
     return tensors

@@ -8,6 +8,7 @@ import yaml
 
 from ..documents import json_bytes, parse_json
 from ..errors import OrcaError
+from .chat_template import with_chat_template
 from .checkpoint import Checkpoint
 from .local_paths import without_local_paths
 from .store import Store, read_whole
@@ -47,6 +48,7 @@ def read_side_files(source: Checkpoint) -> dict[str, bytes]:
             if cleaned != config:
                 files[file] = json_bytes(cleaned)
     files |= _named_code(store, configs)
+    files = with_chat_template(files, source.config["model_type"])
     return dict(sorted(files.items()))
 
 

@@ -349,8 +349,8 @@ lines:
     forms:
       BF16: {}
       NVFP4:
-        encode: [{tensors: 'layers\.[23]\.mlp\.experts\.w(13|2)_weight$', encoding: nvfp4-inkling}]
-        may_stay_float: 'layers\.[01]\.'  # The release leaves its first experts in BF16.
+        encode: [{tensors: 'layers\.[123]\.mlp\.experts\.w(13|2)_weight$', encoding: nvfp4-inkling}]
+        may_stay_float: 'layers\.0\.'  # The release leaves its first experts in BF16.
 
   inkling2:
     title: Inkling 2

@@ -67,6 +67,7 @@ class Family(Strict):
     sharded_qkv: bool = False
     allow_zeros: Pattern = None
     keep_float: Pattern = None
+    copy_nvfp4: bool = True
 
     @field_validator("runtimes")
     @classmethod
