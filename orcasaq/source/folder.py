@@ -7,7 +7,9 @@ from pathlib import Path
 
 from ..errors import OrcaError
 from ..formats.safetensors import Read, Span
+from .prefetching import read_together
 
+_WORTH_A_CALL = 8192  # Bytes that take about as long to copy as a system call does.
 _HUB_SNAPSHOT = re.compile(r"/models--(?P<owner>[^/]+?)--(?P<model>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 
 
@@ -38,7 +40,10 @@ class Folder:
         return read_file(f"{self.path}/{span.file}", span)
 
     def prefetch(self, spans: Iterable[Span]) -> Read:
-        return self.read
+        """Only small spans, which are mostly scales. A large one should still be in the CPU's cache when it is used."""
+        small = [span for span in spans if span.nbytes < _WORTH_A_CALL]
+        from_memory = read_together(self.read, small, _WORTH_A_CALL)
+        return lambda span: from_memory(span) if span.nbytes < _WORTH_A_CALL else self.read(span)
 
     def local_path(self, file: str) -> Path | None:
         return self.path / file

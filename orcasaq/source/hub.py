@@ -2,7 +2,6 @@
 
 import re
 import time
-from bisect import bisect_right
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from ..errors import OrcaError
 from ..formats.safetensors import Read, Span
 from .folder import Folder, read_file
 from .hub_failures import describe_failure, http_status, keep_secrets_out_of_retry_warnings
+from .prefetching import read_together
 from .store import Store
 
 RETRIES = 10
@@ -60,16 +60,7 @@ class HubRepo:
         raise OrcaError(f"{self.name}: the Hub keeps sending too few bytes of {span.file}")
 
     def prefetch(self, spans: Iterable[Span]) -> Read:
-        requests = _merge(spans)
-        starts = [(request.file, request.start) for request in requests]
-        bodies = [memoryview(self.read(request)) for request in requests]
-
-        def read(span: Span) -> memoryview:
-            index = bisect_right(starts, (span.file, span.start)) - 1
-            offset = span.start - requests[index].start
-            return bodies[index][offset : offset + span.nbytes]
-
-        return read
+        return read_together(self.read, spans, WORTH_A_REQUEST)
 
     def local_path(self, file: str) -> Path | None:
         found = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
@@ -137,14 +128,3 @@ def _model_info(name: str, revision: str | None) -> hub.ModelInfo:
                 raise OrcaError(f"{name} is not a folder, and the Hub can't give it: {cause}") from None
         time.sleep(FIRST_WAIT * 2**attempt)
         attempt += 1
-
-
-def _merge(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for span in sorted(spans):
-        last = merged[-1] if merged else None
-        if last and last.file == span.file and span.start - last.stop < WORTH_A_REQUEST:
-            merged[-1] = last._replace(stop=max(last.stop, span.stop))
-        else:
-            merged.append(span)
-    return merged
