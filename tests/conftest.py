@@ -29,6 +29,12 @@ def releases(tmp_path_factory):
     return get
 
 
+@pytest.fixture(scope="session")
+def replicas(tmp_path_factory):
+    """A folder in which the sweep makes each of its tiny releases once."""
+    return tmp_path_factory.mktemp("replicas")
+
+
 @pytest.fixture
 def release(releases, tmp_path):
     """A tiny FP8 DeepSeek-V3 that the test may change."""

@@ -10,6 +10,7 @@ from helpers import contents, convert
 
 from orcasaq import OrcaError
 from orcasaq.converting.job import Job
+from tools.sweep import line_replica
 
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
@@ -65,6 +66,13 @@ def test_a_cluster_build_equals_a_local_one_when_a_worker_dies_midway(cluster, r
     monkeypatch.setattr("orcasaq.converting.work.quantize_slab", None)  # No rounding happens in this process.
     convert(release, tmp_path / "cluster", "4,3", scheduler=address)
     assert len(finished) > 20 and workers[0].poll() is not None
+    assert contents(tmp_path / "cluster") == contents(tmp_path / "local")
+
+
+def test_a_cluster_copies_rounds_and_computes_as_threads_do(cluster, replicas, tmp_path):
+    source = line_replica("inkling_mm_model-nvfp4", replicas).source
+    convert(source, tmp_path / "local", "4,3")
+    convert(source, tmp_path / "cluster", "4,3", scheduler=cluster[0])
     assert contents(tmp_path / "cluster") == contents(tmp_path / "local")
 
 

@@ -11,6 +11,8 @@ import pytest
 import tiny
 from helpers import contents, convert
 
+from tools.sweep import line_replica
+
 SHA = "c0ffee" + "0" * 34
 
 
@@ -98,6 +100,14 @@ def test_convert_survives_faults_and_caches_nothing(hub, release, out, tmp_path,
     assert not hub.faults
     assert not list((tmp_path / "hf").rglob("*.safetensors"))
     assert_same_build(out, release, tmp_path)
+
+
+def test_a_4_bit_release_is_traced_copied_and_rounded_from_the_hub(hub, replicas, out, tmp_path, cli):
+    hub.folder = line_replica("inkling2-nvfp4", replicas).source
+    cli("convert", "acme/tiny", "-o", out, "--bits", "4,3", env=hub.env)
+    convert(hub.folder, tmp_path / "local", "4,3")
+    for shard in ("4bit/model.safetensors", "3bit/model.safetensors"):
+        assert contents(out)[shard] == contents(tmp_path / "local")[shard]
 
 
 @pytest.mark.parametrize("offline", ["0", "1"])

@@ -67,7 +67,7 @@ class BuildReader:
         # By module key: one tensor, or one for each expert by number where a tool left them unstacked.
         self.modules: dict[str, dict[int, Stored]] = defaultdict(dict)
         for name, stored in self.checkpoint.tensors.items():
-            if not name.endswith(_COMPANIONS):
+            if not self._is_companion(name):
                 key, number = self._key_of(name)
                 self.modules[key][number] = stored
 
@@ -160,6 +160,11 @@ class BuildReader:
         document = parse_json(read_whole(self.checkpoint.store, trace.LAYOUT), origin)
         refuse_newer_format(document, trace.FORMAT, origin)
         return validate(document, trace.Trace, str(origin))
+
+    def _is_companion(self, name: str) -> bool:
+        """Some models have a `global_scale` of their own, in a module that isn't packed."""
+        module = name.rpartition(".")[0]
+        return name.endswith(_COMPANIONS) and f"{module}.scales" in self.checkpoint.tensors
 
     def _key_of(self, name: str) -> tuple[str, int]:
         """A stored tensor's module, and which of its experts it is."""

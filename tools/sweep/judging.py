@@ -61,6 +61,7 @@ def check(replica: Replica, bits: int) -> Verdict:
     shutil.rmtree(build, ignore_errors=True)
     try:
         orcasaq.convert(replica.source, build, bits, progress=False)
+        orcasaq.verify(build, replica.source)
     except orcasaq.OrcaError as error:
         return Verdict(Outcome.REFUSED, str(error))
     except Exception as error:

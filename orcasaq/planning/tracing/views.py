@@ -73,7 +73,7 @@ class Run(NamedTuple):
         offset = self.offset
         axes = []
         for axis, pick in zip(self.axes(inner_shape), picks):
-            if len(pick) == prod(stride.length for stride in axis) and pick.step == 1:
+            if len(pick) == prod(stride.length for stride in axis):
                 axes.append(axis)
                 continue
             inner = prod(stride.length for stride in axis[1:])

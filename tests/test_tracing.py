@@ -1,0 +1,82 @@
+"""Layouts that come from the runtime's own loader."""
+
+import numpy as np
+import pytest
+from helpers import contents, convert, mlx_logits, mlx_tensors, plan, write_policy
+from safetensors import safe_open
+
+import orcasaq
+from orcasaq import OrcaError
+from orcasaq.artifact.manifest import read_manifest
+from orcasaq.planning.tracing import tracer
+from orcasaq.planning.tracing.arranging import arrange
+from tools.sweep import architecture_replica
+
+
+@pytest.fixture
+def by_rules(tmp_path):
+    path = tmp_path / "rules.yaml"
+    path.write_text("trace: never")
+    return path
+
+
+def format_tag(build):
+    return safe_open(build / "model.safetensors", "np").metadata()["format"]
+
+
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", "qwen3_next", "qwen3_5_moe", "qwen3_vl_moe", "granitemoe", "mixtral"]
+)
+def test_a_trace_and_the_rules_give_the_same_model(releases, tmp_path, out, by_rules, family):
+    convert(releases(family), out, 8)
+    convert(releases(family), tmp_path / "rules", 8, family=by_rules)
+    assert (format_tag(out), format_tag(tmp_path / "rules")) == ("mlx", "pt")
+    assert np.allclose(mlx_logits(out), mlx_logits(tmp_path / "rules"), atol=1e-5)
+
+
+def test_a_vision_model_has_the_names_of_mlx_vlm_and_is_checked_in_both_runtimes(releases, out):
+    orcasaq.convert(releases("qwen3_vl_moe"), out, progress=False)
+    assert {name.split(".")[0] for name in mlx_tensors(out)} == {"language_model", "vision_tower"}
+    checked = read_manifest(out).checked
+    assert {record.name for record in checked if record.loads and record.version} == {"mlx-lm", "mlx-vlm"}
+
+
+def test_a_trace_of_the_first_experts_holds_for_all(release, tmp_path, out, monkeypatch):
+    convert(release, tmp_path / "all")
+    monkeypatch.setattr(tracer, "TRACED_EXPERTS", 4)
+    convert(release, out)
+    assert b'"experts":4' in contents(out)["orcasaq-layout.json"]
+    assert contents(out)["model.safetensors"] == contents(tmp_path / "all")["model.safetensors"]
+    orcasaq.verify(out, release)
+
+
+def test_a_traced_build_is_verified_without_a_runtime(releases, out, monkeypatch):
+    convert(releases("qwen3_5_moe"), out)
+    monkeypatch.setattr(tracer, "_ask", None)
+    (result,) = orcasaq.verify(out, releases("qwen3_5_moe"))
+    assert result.ok and not any("Not compared" in note for note in result.notes)
+
+
+def test_a_weight_whose_type_the_runtime_borrows_stays_float(replicas):
+    source = architecture_replica("ergo", replicas).source
+    (build,) = plan(source)["builds"]
+    (remark,) = [remark for remark in build["remarks"] if "take its packed weight" in remark["reason"]]
+    assert all(name.endswith("attention.wo.weight") for name in remark["tensors"])
+
+
+def test_the_forward_pass_refuses_a_plan_that_packs_such_a_weight(replicas, monkeypatch):
+    def arrange_blindly(trace, *rest):
+        tensors = [tensor.model_copy(update={"misread_when_packed": False}) for tensor in trace.tensors]
+        return arrange(trace.model_copy(update={"tensors": tensors}), *rest)
+
+    monkeypatch.setattr("orcasaq.planning.layout.arrange", arrange_blindly)
+    with pytest.raises(OrcaError, match=r"would not load this build.*o_proj"):
+        orcasaq.plan(architecture_replica("ergo", replicas).source)
+
+
+def test_joined_siblings_need_one_width_and_get_one_override(replicas, tmp_path):
+    source = architecture_replica("inkling_mm_model", replicas).source
+    (build,) = plan(source, 4, write_policy(tmp_path, {"role": "attention", "bits": 8}))["builds"]
+    assert any(".qkv" in path for path in build["quantization"])
+    with pytest.raises(OrcaError, match="need one width"):
+        plan(source, 4, write_policy(tmp_path, {"pattern": "*.wq_du", "bits": 8}))
