@@ -191,3 +191,10 @@ def test_a_source_without_a_tokenizer_converts_with_a_warning_at_the_end(release
     (release / "tokenizer.json").unlink()
     assert "Warning: The source has no tokenizer" in cli("convert", release, "-o", out).stderr.splitlines()[-1]
     verify(out, release)
+
+
+def test_zero_rows_add_up_over_the_slabs_of_a_tensor(release, out, monkeypatch):
+    monkeypatch.setattr("orcasaq.source.slabs.SLAB_BYTES", 2048)
+    name = "model.layers.1.self_attn.q_a_proj.weight"
+    edit(release, lambda tensors: tensors[name].view(torch.uint8).zero_())
+    assert_refused(release, out, f"{name} is zero in 100%")

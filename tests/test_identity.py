@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import closing
 
 import pytest
 import tiny
@@ -11,6 +12,8 @@ from orcasaq import OrcaError, verify
 from orcasaq.artifact.manifest import read_manifest
 from orcasaq.artifact.naming import JOURNAL
 from orcasaq.converting import converter
+from orcasaq.converting.journal import Journal, Receipt
+from orcasaq.source.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 FIRST_EXPERT = "model.layers.1.mlp.experts.0.up_proj.weight"
@@ -189,3 +192,42 @@ def test_the_journal_of_an_earlier_version_is_refused_by_name(release, out):
     )
     with pytest.raises(OrcaError, match="different OrcaSAQ version"):
         convert(release, out)
+
+
+def test_an_unfinished_job_is_refused_once_its_tensors_would_lie_elsewhere(release, out, interrupt, monkeypatch):
+    interrupt(release, out)
+    before = contents(out)
+    monkeypatch.setattr("orcasaq.planning.plan.SHARD_BYTES", 100_000)
+    with pytest.raises(OrcaError, match="unfinished job with a different layout"):
+        convert(release, out)
+    assert contents(out) == before
+
+
+def test_shards_are_flushed_before_the_journal_vouches_for_them(release, out, monkeypatch):
+    flushed, commits, record = set(), [], Journal.record
+
+    def watched(journal, receipts):
+        names = {name for receipt in receipts for written in receipt.written.values() for name in written.shares}
+        commits.append((names, set(flushed)))
+        flushed.clear()
+        record(journal, receipts)
+
+    monkeypatch.setattr("orcasaq.converting.job.flush", lambda path: flushed.add(path.name))
+    monkeypatch.setattr(Journal, "record", watched)
+    convert(release, out)
+    tensors = open_checkpoint(out).tensors
+    assert len(commits) > 10
+    for names, files in commits:
+        assert {tensors[name].file for name in names} <= files
+
+
+def test_work_that_follows_a_torn_line_of_the_journal_is_kept(tmp_path):
+    with closing(Journal(tmp_path)) as journal:
+        journal.begin({"builds": []})
+        journal.record([Receipt("before", {})])
+    with (tmp_path / JOURNAL).open("ab") as file:
+        file.write(b'{"key": "9')
+    with closing(Journal(tmp_path)) as journal:
+        journal.record([Receipt("after", {})])
+    with closing(Journal(tmp_path)) as journal:
+        assert journal.earlier_receipt("before") and journal.earlier_receipt("after")

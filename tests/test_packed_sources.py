@@ -270,3 +270,24 @@ def test_a_copy_doesnt_depend_on_slabs_or_on_the_other_widths(experts, tmp_path,
     monkeypatch.setattr("orcasaq.source.slabs.SLAB_BYTES", 1 << 21)
     convert(release, tmp_path / "alone", 4, family=for_vlm)
     assert contents(tmp_path / "alone") == contents(tmp_path / "together/4bit")
+
+
+def test_a_matrix_under_two_global_scales_is_rounded(experts, out, for_vlm):
+    def in_two_halves():
+        stored, values = nvfp4(False)
+        factors = torch.tensor([1.0, 4.0])
+        stored["weight_scale_2"] = stored["weight_scale_2"] * factors
+        return stored, values * factors.repeat_interleave(ROWS // 2)[:, None]
+
+    release, values = experts(in_two_halves)
+    (build,) = convert(release, out, rounding="nearest", family=for_vlm)["builds"]
+    assert any("two global scales" in remark["reason"] for remark in build["remarks"])
+    assert_rounded_as_mlx(mlx_tensors(out), SWITCH, values, 4, 64)
+
+
+def test_a_global_scale_is_written_once_for_a_matrix_of_two_slabs(experts, out, for_vlm, monkeypatch):
+    """With three slabs, a scale that each of them wrote would pass for one that was written once."""
+    release, values = experts(lambda: nvfp4(False))
+    monkeypatch.setattr("orcasaq.source.slabs.SLAB_BYTES", 32 * COLUMNS // 2)
+    convert(release, out, family=for_vlm)
+    np.testing.assert_allclose(values_in(out)[0], values, rtol=3e-7)

@@ -114,3 +114,8 @@ def test_another_tools_build_without_a_layer_fails(build, release):
     make_foreign(build, lambda tensors: [tensors.pop(name) for name in list(tensors) if "layers.1." in name])
     with pytest.raises(OrcaError, match=r"lacks model\.layers\.1"):
         verify(build, release)
+
+
+def test_a_shard_that_is_checked_in_parts_has_one_checksum(build, monkeypatch):
+    monkeypatch.setattr("orcasaq.artifact.checksums._BYTES_PER_THREAD", 10_001)
+    assert verify(build)[0].ok

@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 from orcasaq.formats.safetensors import Stored
-from orcasaq.planning.tracing.trace import Node, Untraceable
+from orcasaq.planning.tracing.arranging import arrange
+from orcasaq.planning.tracing.trace import Node, Trace, TracedTensor, Untraceable
 from orcasaq.planning.tracing.views import as_slabs, follow
+from orcasaq.rounding.methods import Copy
+from orcasaq.rounding.slabs import copy_slab
+from orcasaq.source.encodings.scales import Block, BlockScales
 from orcasaq.source.encodings.weight import Weight
 from orcasaq.source.formulas import Formula
 from orcasaq.source.slabs import Slab
@@ -95,3 +99,41 @@ def test_arithmetic_is_never_taken_for_a_view(op):
     node, values = weight("a")
     with pytest.raises(Untraceable, match="changes values"):
         follow(step(op, values, None, node)[0], WEIGHTS)
+
+
+def test_a_slab_never_spans_two_scaled_matrices():
+    scales = BlockScales.of(SHAPE, Stored("scales", "F32", (4, 2, 1), "file", 0), Block(4, 8))
+    node, values = weight("a")
+    node, values = step("Reshape", values.reshape(-1, SHAPE[-1]), None, node)
+    assert as_slabs(follow(node, WEIGHTS), node.shape)
+    with pytest.raises(Untraceable, match="rows cross"):
+        as_slabs(follow(node, {"a": WEIGHTS["a"]._replace(scales=scales)}), node.shape)
+
+
+@pytest.mark.parametrize("added", [1.0, -1.0, 0.5])
+def test_a_constant_that_the_runtime_adds_is_added(added):
+    node, values = weight("a")
+    constant, _ = step("Broadcast", values, None, step("Constant", np.float32(added), added)[0])
+    tree, expected = step("Add", values + added, None, node, constant)
+    trace = Trace(runtime="mlx-lm", tensors=[TracedTensor(name="norm.weight", role="other", tree=tree)])
+    (tensor,) = arrange(trace, WEIGHTS, None)
+    assert tensor.add_one == (added == 1)
+    found = copy_slab(tensor.formula or tensor.parts[0], read, Copy("F32", tensor.add_one))
+    assert np.array_equal(found.ravel(), expected.ravel())
+
+
+def test_a_trace_of_the_first_experts_is_extended_only_if_they_are_stacked_in_order():
+    names = [f"mlp.experts.{number}.up_proj.weight" for number in range(5)]
+    weights = {name: Weight.plain(Stored(name, "F32", (6, 8), "file", 0)) for name in names}
+
+    def stacked(*order):
+        matrices = [step("Input", np.empty((6, 8)), names[number])[0] for number in order]
+        joined, values = step("Concatenate", np.empty((18, 8)), 0, *matrices)
+        tree, _ = step("Reshape", values.reshape(3, 6, 8), None, joined)
+        tensor = TracedTensor(name="mlp.switch_mlp.up_proj.weight", role="routed", quantizable=True, tree=tree)
+        return arrange(Trace(runtime="mlx-lm", experts=3, tensors=[tensor]), weights, len(names))
+
+    (tensor,) = stacked(0, 1, 2)
+    assert (tensor.shape, tensor.sources) == ((5, 6, 8), tuple(names))
+    with pytest.raises(Untraceable, match="aren't stacked alike"):
+        stacked(0, 2, 1)
