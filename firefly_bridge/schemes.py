@@ -198,9 +198,10 @@ def parse_scheme(name: str, group_size: int | None = None, rounding: str = "sear
 
 
 def data_free_rounding(rounding: str) -> Rounding:
-    if rounding not in (Rounding.SEARCH, Rounding.NEAREST):
+    allowed = [each for each in Rounding if not each.needs_data]
+    if rounding not in allowed:
         raise OrcaError(
-            f"rounding must be search or nearest here, not {rounding}. "
+            f"rounding must be {' or '.join(allowed)} here, not {rounding}. "
             "A policy fitted with search also suits `convert --rounding calibrated`"
         )
     return Rounding(rounding)

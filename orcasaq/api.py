@@ -103,7 +103,7 @@ def convert(
     from .rounding.methods import Rounding
 
     method = Rounding.parse(rounding)
-    is_calibrated = method is Rounding.CALIBRATED
+    is_calibrated = method.needs_data
     if calib and not is_calibrated:
         raise OrcaError("calibration text is used only by --rounding calibrated")
     if scheduler and is_calibrated:

@@ -63,7 +63,7 @@ def test_several_widths_resume_to_the_same_bytes(release, tmp_path, out, monkeyp
 
     def interrupted(self, siblings, *rest):
         layers.append(siblings[0].tensor.layer)
-        if layers.count(1) == 3 and layers[-1] == 1:
+        if layers.count(1) == 1 and layers[-1] == 1:
             raise KeyboardInterrupt
         return real(self, siblings, *rest)
 

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -54,6 +55,29 @@ def test_a_hole_anywhere_in_the_matrices_is_refused(release, out):
         shard.write_bytes(sound)
         zero_out(shard, start, start + 4096)
         assert_refused(release, out, UNFINISHED)
+
+
+WIDE = "model.layers.0.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize("length", [4096, 16_384, 25_000])
+def test_a_hole_that_leaves_no_wide_row_empty_is_refused(source, out, length):
+    shard = source({WIDE: torch.randn(64, 7168).bfloat16()}) / "model.safetensors"
+    sound = shard.read_bytes()
+    for start in random.Random(0).sample(range(200, len(sound) - length, 2), 10):
+        shard.write_bytes(sound)
+        zero_out(shard, start, start + length)
+        assert_refused(shard.parent, out, UNFINISHED)
+
+
+@pytest.mark.parametrize("zeros", [np.s_[:, 1000:6000], np.s_[16:32, 1000:6000], np.s_[5], np.s_[:, 3000:]], ids=str)
+def test_pruned_parts_of_wide_rows_convert(source, out, zeros):
+    weight = torch.randn(64, 7168).bfloat16()
+    weight[zeros] = 0
+    weight[40] = 0  # What an outlier leaves of its row in a few bits.
+    weight[40, 3000] = 100
+    convert(source({WIDE: weight}), out)
+    assert (out / "config.json").exists()
 
 
 @pytest.mark.parametrize("first", ["model.layers.1.self_attn.q_a_proj.weight", "model.norm.weight", "lm_head.weight"])

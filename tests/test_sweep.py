@@ -5,7 +5,7 @@ import shutil
 import mlx.core as mx
 import pytest
 import tiny
-from helpers import convert
+from helpers import convert, count_writes
 
 import orcasaq
 from firefly_bridge import audit, evaluate
@@ -79,3 +79,15 @@ def test_a_4_bit_source_is_audited_and_built_from_the_fitted_policy(measurable, 
     (build,) = convert(measurable, out, policy=tmp_path / "audit/policy.yaml")["builds"]
     orcasaq.verify(out, measurable)
     assert all(role["bits"] <= 3 or role["copied"] for role in build["roles"] if role["role"] == "routed")
+
+
+@pytest.mark.parametrize("name", ["laguna-int4"])
+def test_resuming_keeps_work_that_only_one_of_its_widths_needs(measurable, out, monkeypatch, small_chunks, name):
+    monkeypatch.setattr(calibrator, "MAX_TOKENS", 600)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("orcasaq.converting.job.Job.finish", lambda *_: 1 / 0)
+        convert(measurable, out, "4,3", "uniform", "calibrated")
+    writes = count_writes(monkeypatch)
+    convert(measurable, out, "4,3", "uniform", "calibrated")
+    assert not writes
+    orcasaq.verify(out, measurable)

@@ -80,3 +80,8 @@ def test_joined_siblings_need_one_width_and_get_one_override(replicas, tmp_path)
     assert any(".qkv" in path for path in build["quantization"])
     with pytest.raises(OrcaError, match="need one width"):
         plan(source, 4, write_policy(tmp_path, {"pattern": "*.wq_du", "bits": 8}))
+
+
+def test_a_trace_that_fails_is_reported_and_the_rules_take_over(release, monkeypatch):
+    monkeypatch.setattr(tracer, "_ask", lambda _: {"outcome": "unfit", "detail": "no reason"})
+    assert any("family's rules" in note and "mlx-lm: no reason" in note for note in plan(release)["notes"])

@@ -6,6 +6,8 @@ import tiny
 from helpers import config_of, convert, mlx_tensors
 
 from orcasaq import OrcaError, verify
+from orcasaq.formats.checksums import Checksums
+from orcasaq.formats.safetensors import Stored
 
 DOWN = "model.layers.1.mlp.switch_mlp.down_proj"
 
@@ -119,3 +121,12 @@ def test_another_tools_build_without_a_layer_fails(build, release):
 def test_a_shard_that_is_checked_in_parts_has_one_checksum(build, monkeypatch):
     monkeypatch.setattr("orcasaq.artifact.checksums._BYTES_PER_THREAD", 10_001)
     assert verify(build)[0].ok
+
+
+@pytest.mark.parametrize("times", [1, 2, 3])
+def test_a_tensor_is_covered_only_if_each_byte_is_counted_once(times):
+    tensor = Stored("name", "U8", (8,), "file", 0)
+    checksums = Checksums()
+    for offset in [0] + [4] * times:
+        checksums.add(tensor, offset, 4, 0)
+    assert checksums.covers(tensor) == (times == 1)

@@ -13,7 +13,7 @@ from orcasaq.formats.quant import Packed
 from orcasaq.planning.layout import Layout
 from orcasaq.planning.tensors import ModelTensor
 from orcasaq.progress import progress_bar
-from orcasaq.rounding.calibration import PackedRows
+from orcasaq.rounding.calibration import PackedRows, RoundedLayer
 from orcasaq.rounding.importance import importance
 from orcasaq.rounding.kernels.matrices import pack
 from orcasaq.rounding.methods import Quantize, Rounding
@@ -55,13 +55,17 @@ class FeedbackCalibrator:
         for sites in self._runner.layer_sites:
             self.tensors.update(site.tensor for site in sites if _is_calibrated(site, layout))
 
-    def round(self, actions: Actions, progress: bool) -> Iterator[PackedRows]:
+    def round(self, actions: Actions, progress: bool) -> Iterator[RoundedLayer]:
         layers = self._runner.activations(self._batches, lambda site: site.tensor in actions)
         with progress_bar("Calibrating", len(self._runner.layers), progress, "layer") as bar:
             for sites, seen in layers:
-                for siblings in _sharing_inputs(sites, seen):
-                    yield from self._round_siblings(siblings, seen, actions)
+                if sites:
+                    yield RoundedLayer(sites[0].tensor.layer, self._round_layer(sites, seen, actions))
                 bar.update()
+
+    def _round_layer(self, sites: list[Site], seen: dict[Linear, list[Seen]], actions: Actions) -> Iterator[PackedRows]:
+        for siblings in _sharing_inputs(sites, seen):
+            yield from self._round_siblings(siblings, seen, actions)
 
     def _round_siblings(
         self, siblings: list[Site], seen: dict[Linear, list[Seen]], actions: Actions

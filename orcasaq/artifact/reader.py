@@ -137,12 +137,9 @@ class BuildReader:
             raise OrcaError(
                 f"{tensor.path} has {len(held)} experts in the build, and {len(tensor.parts)} in the source"
             )
-        placed: list[tuple[int, Slab | Formula]] = (
-            [(0, tensor.formula)] if tensor.formula else list(tensor.placed_parts())
-        )
         if tensor.home and not self._is_joined(tensor):
-            placed = list(replace(tensor, home=None).placed_parts())
-        for number, (first_row, part) in enumerate(placed):
+            tensor = replace(tensor, home=None)
+        for number, (first_row, part) in enumerate(tensor.contents()):
             if len(held) == 1:
                 fields = whole
             else:

@@ -1,12 +1,10 @@
 """Writing what a calibrator rounds, with a receipt for each layer."""
 
 from collections import defaultdict
-from itertools import groupby
 
 from ..planning.tensors import ModelTensor
 from ..rounding.calibration import Calibrator, PackedRows
-from ..rounding.methods import Quantize, Rounding
-from .chunks import uses
+from ..rounding.methods import Quantize
 from .job import Job
 from .journal import Receipt
 from .resuming import claimed_outputs, is_on_disk
@@ -26,7 +24,7 @@ def write_calibrated(
 
     by_layer = defaultdict(list)
     for tensor, its_outputs in outputs.items():
-        if uses(Rounding.CALIBRATED, its_outputs):
+        if any(output.is_calibrated for output in its_outputs):
             by_layer[tensor.layer].append(tensor)
     actions: dict[ModelTensor, list[Quantize]] = {}
     for layer, tensors in by_layer.items():
@@ -34,7 +32,7 @@ def write_calibrated(
             actions |= {tensor: _distinct_actions(outputs[tensor]) for tensor in tensors}
     if not actions:
         return
-    for layer, results in groupby(calibrator.round(actions, progress), lambda rows: rows.tensor.layer):
+    for layer, results in calibrator.round(actions, progress):
         with Writer() as writer:
             for rows in results:
                 _write(writer, rows, outputs[rows.tensor])
@@ -57,7 +55,7 @@ def _write(writer: Writer, rows: PackedRows, outputs: tuple[Output, ...]) -> Non
 
 def _distinct_actions(outputs: tuple[Output, ...]) -> list[Quantize]:
     actions = {output.action for output in outputs if isinstance(output.action, Quantize)}
-    return sorted(action for action in actions if action.rounding is Rounding.CALIBRATED)
+    return sorted(action for action in actions if action.rounding.needs_data)
 
 
 def _keep_earlier(job: Job, key: str) -> bool:

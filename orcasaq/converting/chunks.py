@@ -17,7 +17,6 @@ from ..planning.layout import Layout
 from ..planning.plan import Build
 from ..planning.tensors import ModelTensor
 from ..rounding.importance import importances
-from ..rounding.methods import Rounding
 from ..source.formulas import Formula
 from ..source.slabs import Slab
 from ..verifying.survey import Extent, extents_of, in_chunks, in_file_order
@@ -72,10 +71,6 @@ def outputs_by_tensor(folders: dict[Build, Path]) -> dict[ModelTensor, tuple[Out
     return dict(outputs)
 
 
-def uses(rounding: Rounding, outputs: tuple[Output, ...]) -> bool:
-    return any(output.is_rounded_by(rounding) for output in outputs)
-
-
 class Chunks:
     """A job's chunks, in the order of the source's bytes. Together they cover every byte of it once.
 
@@ -85,17 +80,14 @@ class Chunks:
     def __init__(self, layout: Layout, outputs: dict[ModelTensor, tuple[Output, ...]]) -> None:
         self._layout = layout
         self._dense = dense_tensors(layout)
-        searched = [tensor for tensor in outputs if uses(Rounding.SEARCH, outputs[tensor])]
-        importance_of = importances(layout, searched)
+        weighed = [tensor for tensor in outputs if any(output.needs_importance for output in outputs[tensor])]
+        importance_of = importances(layout, weighed)
         self._parts_by_source: dict[str, list[Piece]] = defaultdict(list)
         for tensor, its_outputs in outputs.items():
-            data_free = tuple(output for output in its_outputs if not output.is_rounded_by(Rounding.CALIBRATED))
+            data_free = tuple(output for output in its_outputs if not output.is_calibrated)
             if not data_free:
                 continue
-            placed: list[tuple[int, Slab | Formula]] = (
-                [(0, tensor.formula)] if tensor.formula else list(tensor.placed_parts())
-            )
-            for row, part in placed:
+            for row, part in tensor.contents():
                 piece = Piece(part, row, data_free, importance_of.get(tensor))
                 self._parts_by_source[part.weight.stored.name].append(piece)
 

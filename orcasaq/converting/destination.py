@@ -11,6 +11,7 @@ from ..artifact.naming import BUILD_NAME, JOURNAL
 from ..documents import digest
 from ..errors import OrcaError, some
 from ..planning.plan import Build, Plan
+from ..planning.tracing.trace import LAYOUT
 from ..source.checkpoint import CONFIG
 from ..verifying.identity import SourceIdentity
 
@@ -80,6 +81,8 @@ def refuse_full_disk(plan: Plan, folders: dict[Build, Path], out: Path) -> None:
 def _holds_side_files(folder: Path, plan: Plan) -> bool:
     for name, data in plan.side_files.items():
         path = folder / name
+        if name == LAYOUT:  # It isn't the source's, and a build from an earlier runtime's trace is still this build.
+            continue
         if not path.is_file() or path.read_bytes() != data:
             return False
     return True

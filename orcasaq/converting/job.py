@@ -69,10 +69,12 @@ class Job:
         """Work that is on disk and in the journal already."""
         self.survey.update(receipt.survey)
         for name, written in self._written.items():
-            written.update(receipt.written.get(name, Checksums()))
+            written.update(receipt.written[name])
 
     def add(self, receipt: Receipt) -> None:
-        """Work that was just done."""
+        """Work that was just done. Its receipt names every build of this run, even one that it wrote nothing of."""
+        for name in self._written:
+            receipt.written.setdefault(name, Checksums())
         self.count(receipt)
         self._uncommitted.append(receipt)
         if time.monotonic() - self._last_commit > COMMIT_SECONDS:
@@ -85,7 +87,7 @@ class Job:
         shards = set()
         for build, folder in self.folders.items():
             for receipt in receipts:
-                for name in receipt.written.get(build.name, Checksums()).shares:
+                for name in receipt.written[build.name].shares:
                     shards.add((folder, build.tensors[name].file))
         for folder, file in shards:
             flush(folder / file)

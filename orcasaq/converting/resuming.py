@@ -67,11 +67,10 @@ def claimed_outputs(job: Job, receipt: Receipt) -> list[Written] | None:
     claimed = []
     for build, folder in job.folders.items():
         checksums = receipt.written.get(build.name)
-        if checksums is not None:
-            tensors = [build.tensors[name] for name in checksums.shares]
-            claimed.append(Written(folder, tensors, checksums))
-        elif receipt.written:
+        if checksums is None:
             return None
+        tensors = [build.tensors[name] for name in checksums.shares]
+        claimed.append(Written(folder, tensors, checksums))
     return claimed
 
 

@@ -12,7 +12,7 @@ from ..formats.checksums import Checksums
 from ..formats.safetensors import Stored
 from ..planning.entries import Entry
 from ..planning.plan import Build
-from ..rounding.methods import Action, Quantize, Rounding
+from ..rounding.methods import Action, Quantize
 
 
 class Output(NamedTuple):
@@ -28,8 +28,14 @@ class Output(NamedTuple):
         stored = build.stored(entry)
         return cls(build.name, str(folder / stored[0].file), entry.action, stored)
 
-    def is_rounded_by(self, rounding: Rounding) -> bool:
-        return isinstance(self.action, Quantize) and self.action.rounding is rounding
+    @property
+    def is_calibrated(self) -> bool:
+        return isinstance(self.action, Quantize) and self.action.rounding.needs_data
+
+    @property
+    def needs_importance(self) -> bool:
+        """The data-free kind."""
+        return isinstance(self.action, Quantize) and self.action.rounding.weighs_columns and not self.is_calibrated
 
 
 class Writer:

@@ -11,12 +11,13 @@ from .safetensors import Stored
 class Share:
     """What some ranges of a tensor add to its CRC-32.
 
-    Both fields combine by XOR. Ranges that meet lose their common edge, and a range that is added twice cancels,
-    so only ranges that cover the tensor exactly once leave its two ends as the edges.
+    `crc` and `edges` combine by XOR, so ranges that meet lose their common edge. Ranges cover the tensor exactly once
+    if its two ends are the only edges left, and their bytes add up to its size.
     """
 
     crc: int = 0
     edges: set[int] = field(default_factory=set)
+    nbytes: int = 0
 
     def ranges(self) -> list[tuple[int, int]]:
         edges = sorted(self.edges)
@@ -33,15 +34,15 @@ class Checksums:
         """`crc` is that of `length` bytes, which lie `offset` bytes into the tensor."""
         bytes_after = tensor.nbytes - offset - length
         shifted = zlib_ng.crc32_combine(crc, 0, bytes_after)
-        self._combine(tensor.name, shifted, {offset, offset + length})
+        self._combine(tensor.name, shifted, {offset, offset + length}, length)
 
     def update(self, other: "Checksums") -> None:
         for name, share in other.shares.items():
-            self._combine(name, share.crc, share.edges)
+            self._combine(name, share.crc, share.edges, share.nbytes)
 
     def covers(self, tensor: Stored) -> bool:
         share = self.shares.get(tensor.name, Share())
-        return share.edges == {0, tensor.nbytes} or tensor.nbytes == 0
+        return share.nbytes == tensor.nbytes and (share.edges == {0, tensor.nbytes} or tensor.nbytes == 0)
 
     def crc(self, tensor: Stored) -> int:
         """The whole tensor's."""
@@ -49,10 +50,11 @@ class Checksums:
             raise RuntimeError(f"not every byte of {tensor} was counted exactly once")
         return self.shares[tensor.name].crc if tensor.nbytes else 0
 
-    def _combine(self, name: str, crc: int, edges: set[int]) -> None:
+    def _combine(self, name: str, crc: int, edges: set[int], nbytes: int) -> None:
         share = self.shares.get(name)
         if share is None:
-            self.shares[name] = Share(crc, set(edges))
+            self.shares[name] = Share(crc, set(edges), nbytes)
         else:
             share.crc ^= crc
             share.edges ^= edges
+            share.nbytes += nbytes

@@ -41,10 +41,7 @@ class Build:
     def rounding(self) -> Rounding:
         """The costliest that any entry has. Asking for it gives this build again."""
         used = {entry.action.rounding for entry in self.entries if isinstance(entry.action, Quantize)}
-        for rounding in (Rounding.CALIBRATED, Rounding.SEARCH):
-            if rounding in used:
-                return rounding
-        return Rounding.NEAREST
+        return Rounding.costliest(used)
 
     def calibrating(self, tensors: Collection[ModelTensor]) -> "Build":
         """The same build, with calibrated rounding for those of these tensors that it rounds to a grid."""

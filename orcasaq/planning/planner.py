@@ -142,6 +142,8 @@ def _notes(layout: Layout, side_files: dict[str, bytes], described_by_user: bool
         notes.append("config.json says tied, but the stored lm_head differs. It is kept, as transformers keeps it.")
     if layout.trace:
         notes.append(f"The layout was traced from {layout.runtime}.")
+    elif layout.why_not_traced and layout.family.built_in:
+        notes.append(f"The layout follows the family's rules, as it couldn't be traced ({layout.why_not_traced}).")
     for reason, names in layout.dropped.items():
         notes.append(f"Dropped {some(names, 1)}: {reason}.")
     return notes

@@ -108,6 +108,12 @@ class ModelTensor:
         """Whether it holds that weight's elements, and no others."""
         return self.formula is None and self.sources == (weight.name,) and self.size == prod(weight.shape)
 
+    def contents(self) -> list[tuple[int, Slab | Formula]]:
+        """What fills it: its placed parts, or else its formula."""
+        if self.formula:
+            return [(0, self.formula)]
+        return list(self.placed_parts())
+
     def placed_parts(self) -> Iterator[tuple[int, Slab]]:
         """Each part with its first row in the stored tensor."""
         if self.home:

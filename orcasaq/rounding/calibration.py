@@ -18,6 +18,13 @@ class PackedRows(NamedTuple):
     packed: Packed
 
 
+class RoundedLayer(NamedTuple):
+    """`rows` must be taken before the next layer is asked for."""
+
+    layer: int | None
+    rows: Iterator[PackedRows]
+
+
 class Calibrator(Protocol):
     @property
     def text(self) -> CalibrationText: ...
@@ -26,5 +33,5 @@ class Calibrator(Protocol):
     def tensors(self) -> Collection[ModelTensor]:
         """Those that it can round. All of them are in decoder layers."""
 
-    def round(self, actions: Mapping[ModelTensor, Sequence[Quantize]], progress: bool) -> Iterator[PackedRows]:
+    def round(self, actions: Mapping[ModelTensor, Sequence[Quantize]], progress: bool) -> Iterator[RoundedLayer]:
         """Every row of each of these tensors, once for each of its actions, one layer after another."""

@@ -1,5 +1,6 @@
 """What can happen to a tensor on its way into a build."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -8,10 +9,10 @@ from ..formats.quant import Quant
 
 
 class Rounding(StrEnum):
-    """How a matrix's scales, biases and codes are chosen. docs/quality.md describes each."""
+    """How a matrix's scales, biases and codes are chosen. docs/quality.md describes each. The cheapest is first."""
 
-    SEARCH = "search"
     NEAREST = "nearest"
+    SEARCH = "search"
     CALIBRATED = "calibrated"
 
     @classmethod
@@ -31,10 +32,23 @@ class Rounding(StrEnum):
             return Rounding.NEAREST
         return self
 
+    @classmethod
+    def costliest(cls, used: Iterable["Rounding"]) -> "Rounding":
+        return max(used, key=list(cls).index, default=cls.NEAREST)
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether a `Calibrator` does it, and not the kernel alone."""
+        return self is Rounding.CALIBRATED
+
+    @property
+    def weighs_columns(self) -> bool:
+        return self is not Rounding.NEAREST
+
     @property
     def without_data(self) -> "Rounding":
         """What a matrix gets if calibration doesn't reach it."""
-        return Rounding.SEARCH if self is Rounding.CALIBRATED else self
+        return Rounding.SEARCH if self.needs_data else self
 
 
 class Copy(NamedTuple):

@@ -89,7 +89,7 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
             check: Callable[..., str | None] = partial(_copy_fault, layout, action)
         elif isinstance(action, Repack):
             check = partial(_repack_fault, layout)
-        elif reader.manifest and not reader.manifest.source.checksum and action.rounding is not Rounding.CALIBRATED:
+        elif reader.manifest and not reader.manifest.source.checksum and not action.rounding.needs_data:
             # Without a checksum, only rounding it again can tell this source from a fine-tune of it.
             check = partial(_reproduction_fault, layout, action, importance(layout, tensor))
         else:

@@ -18,9 +18,11 @@ from ..planning.layout import Layout
 from ..planning.tensors import ModelTensor
 
 _SHORTEST_TEAR = 16  # Elements. Chance doesn't put this many zeros together in a dense row.
+_SMALLEST_HOLE = 4096  # Bytes: one block of a file system.
 _DENSE = 7 / 8
 _MOST_PADDING_ROWS = 4096
 _MOST_DEAD_AT_THE_END = 6  # Matrices: two experts' worth.
+_TORN = "has a run of zeros that starts or ends in the middle of a row"
 _ATTENTION_INPUTS = (
     "q_proj",
     "k_proj",
@@ -59,6 +61,8 @@ def dense_tensors(layout: Layout) -> dict[str, Dense]:
 def count_zero_rows(stored: Stored, kind: Dense, data: bytes | memoryview) -> int:
     """In some whole rows of a tensor. Raises if a run of zeros starts or ends within a row."""
     rows = np.frombuffer(data, f"u{stored.row_bytes // stored.shape[-1]}").reshape(-1, stored.shape[-1])
+    if stored.row_bytes > _SMALLEST_HOLE / 2 and _has_short_hole(rows):
+        raise _damage(stored, _TORN)
     if rows[-1, -1] and np.count_nonzero(rows[:, 0]) == len(rows):
         return 0
     # Only a row that has a zero at one end can be empty or torn.
@@ -70,7 +74,7 @@ def count_zero_rows(stored: Stored, kind: Dense, data: bytes | memoryview) -> in
     else:
         is_torn = _has_torn_end(rows, is_empty) or _has_torn_end(rows[::-1, ::-1], is_empty[::-1])
     if is_torn:
-        raise _damage(stored, "has a run of zeros that starts or ends in the middle of a row")
+        raise _damage(stored, _TORN)
     return int(is_empty.sum())
 
 
@@ -86,6 +90,29 @@ def refuse_unlikely_zeros(layout: Layout, zero_rows: dict[str, int]) -> None:
             worst = max(sources, key=lambda stored: zero_rows.get(stored.name, 0))
             raise _damage(worst, f"is zero in {zeros / rows:.0%} of the rows of {tensor.path}")
     _refuse_zero_tails(layout, zero_rows)
+
+
+def _has_short_hole(rows: np.ndarray) -> bool:
+    """In wide rows, a hole may leave no row empty. It is told from sound zeros by being dense on all four sides."""
+    flat = rows.ravel()
+    words = np.frombuffer(flat, np.uint64, count=flat.nbytes // 8)
+    if words[:: _SMALLEST_HOLE // 16].all():
+        return False
+    width = rows.shape[1]
+    edges = np.flatnonzero(np.diff(flat == 0, prepend=False, append=False)).reshape(-1, 2)
+    is_long = (edges[:, 1] - edges[:, 0]) * flat.itemsize >= _SMALLEST_HOLE
+    for start, stop in edges[is_long]:
+        if start % width == 0 and stop % width == 0:
+            continue
+        length = min(stop - start, width)
+        before = flat[max(0, start - _SHORTEST_TEAR) : start]
+        after = flat[stop : stop + _SHORTEST_TEAR]
+        above = flat[max(0, start - width) : max(0, start - width + length)]
+        below = flat[stop + width - length : stop + width]
+        sides = (before, after, above, below)
+        if (above.size or below.size) and all(np.count_nonzero(side) >= side.size * 3 / 4 for side in sides):
+            return True
+    return False
 
 
 def _has_torn_end(rows: np.ndarray, is_empty: np.ndarray) -> bool:
