@@ -199,6 +199,11 @@ def test_verify_demands_that_a_copy_is_exact(experts, out, monkeypatch, encoding
     [
         ("mxfp4", "weight_scale", lambda scales: scales[3, 3].fill_(255), "NaN"),
         ("mxfp4", "weight_scale", lambda scales: scales.zero_(), "scale of zero"),
+        ("mxfp4", "weight_scale", lambda scales: scales.view(-1)[5:300].zero_(), "scale of zero"),
+        ("mxfp4", "weight_scale", lambda scales: scales.copy_(254 - scales), "true inverses"),
+        ("mxfp4", "weight_scale", lambda scales: scales[3, 3].fill_(254), "too large"),
+        ("mxfp8", "weight_scale_inv", lambda scales: scales[4:].zero_(), "scale of zero"),
+        ("nvfp4-modelopt", "weight_scale", lambda scales: scales.view(torch.uint8).view(-1)[5:300].zero_(), "of zero"),
         ("mxfp4", "weight_packed", lambda codes: codes.view(-1)[-1000:].zero_(), "unfinished download"),
         ("mxfp8", "weight", lambda codes: codes.view(torch.uint8)[3, 3].fill_(0x7F), "NaN"),
         ("mxfp8", "weight", lambda codes: codes.view(torch.uint8)[3, 3].fill_(0xFF), "NaN"),
@@ -223,6 +228,38 @@ def test_large_mxfp4_weights_are_sound(experts, out):
     release, _ = experts(mxfp4, change=lambda tensors: tensors[f"{EXPERT.format(1)}.weight_scale"][3].fill_(136))
     convert(release, out, "4,3")
     verify(out, release)
+
+
+def test_nvfp4_scales_may_underflow_in_single_groups_and_in_whole_rows(experts, out, for_vlm):
+    def underflow(tensors):
+        scales = tensors[f"{EXPERT.format(1)}.weight_scale"].view(torch.uint8)
+        scales[10:25] = 0
+        scales[3, 3] = 0
+
+    release, _ = experts(ENCODINGS["nvfp4-modelopt"][0], change=underflow)
+    convert(release, out, "4,3", family=for_vlm)
+    assert all(result.ok for result in verify(out, release))
+
+
+def test_a_copy_isnt_named_for_a_width_that_it_lacks(experts):
+    release, _ = experts(mxfp4)
+    assert plan(release, target_size="1GB")["builds"][0]["bits"] == 4
+    warned = [note for note in plan(release, "6,4")["notes"] if "holds only the source's 4-bit weights" in note]
+    assert len(warned) == 1 and "6bit" in warned[0]
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ([{"bits": 8}, {"mode": "affine"}], ("affine", 8)),
+        ([{"bits": 8}, {"mode": "mxfp4"}], ("mxfp4", 4)),
+        ([{"mode": "mxfp4"}, {"bits": 6}], ("affine", 6)),
+        ([{"mode": "nvfp4"}, {"mode": "affine"}], ("affine", 3)),
+    ],
+)
+def test_the_last_rule_wins_for_the_mode_and_for_the_width(releases, tmp_path, rules, expected):
+    (build,) = plan(releases(), 3, write_policy(tmp_path, *({"role": "routed"} | rule for rule in rules)))["builds"]
+    assert {(role["mode"], role["bits"]) for role in build["roles"] if "routed" in role["role"]} == {expected}
 
 
 def test_a_latent_projection_is_copied_where_its_groups_keep_their_direction(source, out):

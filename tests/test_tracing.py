@@ -1,8 +1,13 @@
 """Layouts that come from the runtime's own loader."""
 
+import shutil
+
+import mlx.core as mx
 import numpy as np
 import pytest
+import tiny
 from helpers import contents, convert, mlx_logits, mlx_tensors, plan, write_policy
+from mlx_lm.utils import load_model
 from safetensors import safe_open
 
 import orcasaq
@@ -10,7 +15,7 @@ from orcasaq import OrcaError
 from orcasaq.artifact.manifest import read_manifest
 from orcasaq.planning.tracing import tracer
 from orcasaq.planning.tracing.arranging import arrange
-from tools.sweep import architecture_replica
+from tools.sweep import architecture_replica, line_replica
 
 
 @pytest.fixture
@@ -32,6 +37,11 @@ def test_a_trace_and_the_rules_give_the_same_model(releases, tmp_path, out, by_r
     convert(releases(family), tmp_path / "rules", 8, family=by_rules)
     assert (format_tag(out), format_tag(tmp_path / "rules")) == ("mlx", "pt")
     assert np.allclose(mlx_logits(out), mlx_logits(tmp_path / "rules"), atol=1e-5)
+
+
+def test_mistral_small_4_loads_in_both_runtimes_without_a_trace(releases, out, by_rules):
+    orcasaq.convert(releases("mistral3"), out, family=by_rules, progress=False)
+    assert [record.loads for record in read_manifest(out).checked] == [True, True]
 
 
 def test_a_vision_model_has_the_names_of_mlx_vlm_and_is_checked_in_both_runtimes(releases, out):
@@ -72,6 +82,16 @@ def test_the_forward_pass_refuses_a_plan_that_packs_such_a_weight(replicas, monk
     monkeypatch.setattr("orcasaq.planning.layout.arrange", arrange_blindly)
     with pytest.raises(OrcaError, match=r"would not load this build.*o_proj"):
         orcasaq.plan(architecture_replica("ergo", replicas).source)
+
+
+def test_a_float32_router_is_narrowed_where_the_runtime_would_spread_its_type(replicas, tmp_path, out):
+    source = shutil.copytree(line_replica("kimi_k3-mxfp4", replicas).source, tmp_path / "source")
+    tiny.edit_tensors(
+        source, lambda found: {k: v.float() if k.endswith(".gate.weight") else v for k, v in found.items()}
+    )
+    convert(source, out)
+    model, _ = load_model(out)
+    assert model(mx.array([[1, 2, 3]])).dtype == mx.bfloat16
 
 
 def test_joined_siblings_need_one_width_and_get_one_override(replicas, tmp_path):

@@ -190,6 +190,9 @@ def test_local_paths_are_taken_out_of_configs(release, out):
     tokenizer |= {"extra_special_tokens": ["/a/b"], "chat_template": "/x/{{ y }}"}
     private = {"name_or_path": r"C:\Users\someone\m", "tokenizer_file": "~/someone/tokenizer.json"}
     (release / "tokenizer_config.json").write_text(json.dumps(tokenizer | private))
+    (release / "chat_template.json").write_text(json.dumps({"chat_template": "x"} | private))
+    (release / "README.md").write_text(f"---\nlicense_link: {home}/LICENSE\n---")
+    tiny.edit_config(release, base_model_name_or_path="/someone", command=f"train --data {home}/a --on /home/someone/b")
     convert(release, out)
     assert not any(b"someone" in data for data in contents(out).values())
     assert (config_of(out)["towers"], config_of(out)["stop"]) == ([{"tower": "clip"}], "/s")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import OrcaError, some
 from ..formats.quant import BITS
-from ..rounding.methods import Rounding
+from ..rounding.methods import Repack, Rounding
 from ..runtimes.check import UNCHECKED, check_planned
 from ..source.checkpoint import open_checkpoint
 from ..source.side_files import has_tokenizer, read_license, read_side_files
@@ -55,7 +55,7 @@ def make_plan(
         builds = [fit_to_size(selection, rounding.without_data, size_limit, side_files)]
     _refuse_mostly_float(builds[0], selection)
 
-    warnings = []
+    warnings = list(filter(None, map(_misleading_name, builds)))
     if not has_tokenizer(side_files):
         warnings.append("The source has no tokenizer files, so its builds can't generate text or be published.")
     if layout.trace and layout.inventory.has_tower and layout.runtime != "mlx-vlm" and layout.why_not_traced:
@@ -100,7 +100,10 @@ def _base_widths(bits: int | str | Iterable[int] | None, policy: Policy) -> list
 def _refuse_mostly_float(build: Build, selection: Selection) -> None:
     """Such a build would be as large as its source, or larger. Most often its experts weren't recognised."""
     if not any(entry.quant for entry in build.entries):
-        raise OrcaError(f"nothing in {build.layout.source.store.name} would be quantized by policy {build.policy.name}")
+        raise OrcaError(
+            f"nothing in {build.layout.source.store.name} would be quantized by policy {build.policy.name}."
+            f"{_why_not_traced(build.layout)}"
+        )
     counted = [entry for entry in build.entries if entry.tensor.role not in _FLOAT_BY_DESIGN]
     unasked = [entry for entry in counted if not entry.quant and entry.tensor not in selection.kept_float]
     share = sum(entry.tensor.size for entry in unasked) / sum(entry.tensor.size for entry in build.entries)
@@ -115,6 +118,16 @@ def _refuse_mostly_float(build: Build, selection: Selection) -> None:
         "A family file (--family) can say what they are, "
         "and a policy can take them in with include_float or leave them with keep_float"
     )
+
+
+def _misleading_name(build: Build) -> str | None:
+    packed = [entry for entry in build.entries if entry.quant]
+    if not all(isinstance(entry.action, Repack) for entry in packed):
+        return None
+    widest = max(entry.quant.bits for entry in packed if entry.quant)
+    if widest >= build.bits:
+        return None
+    return f"The {build.name} build holds only the source's {widest}-bit weights, as --bits {widest} would."
 
 
 def _why_not_traced(layout: Layout) -> str:

@@ -47,12 +47,7 @@ class Rule(Strict):
 
     @property
     def sets_bits(self) -> bool:
-        return self.bits is not None or self.offset is not None or self.mode is not None
-
-    def quant_at(self, base: int, group_size: int) -> Quant:
-        if self.mode and self.mode in FLOAT_MODES:
-            return Quant.of_mode(self.mode)
-        return Quant(self.bits_at(base), group_size)
+        return self.bits is not None or self.offset is not None
 
     def bits_at(self, base: int) -> int:
         """Rounded up to a width that MLX has."""

@@ -1,7 +1,7 @@
 """Applying a policy to a layout, and refusing what the runtime couldn't load."""
 
 from ..errors import OrcaError, some
-from ..formats.quant import Quant
+from ..formats.quant import AFFINE, FLOAT_MODES, Quant
 from ..rounding.methods import Quantize, Repack, Rounding
 from .copying import find_repack
 from .entries import Entry, fused_groups
@@ -25,6 +25,7 @@ class Selection:
         self.kept_float: Tensors = set()  # On purpose, by a rule.
         self._included: Tensors = set()
         self._bits_rule: dict[ModelTensor, Rule] = {}
+        self._mode: dict[ModelTensor, str] = {}
         self._group_size: dict[ModelTensor, int] = {}
 
         every_form = set(layout.forms if layout.trace else [*layout.tensors, *layout.forms])
@@ -54,20 +55,23 @@ class Selection:
         tensors = []
         for whole in self.layout.tensors:
             halves = self.layout.split(whole)
-            tensors += halves if whole.is_encoded or any(map(self._is_quantized, halves)) else [whole]
+            is_split = whole.is_encoded or any(map(self._is_quantized, halves))
+            tensors += halves if is_split and not matches(self.layout.family.keep_float, whole.path) else [whole]
         return tensors
 
     def _apply(self, rule: Rule) -> None:
         matched = self._index.matching(rule)
         if rule.keep_float:
             self.kept_float |= matched
-        if rule.sets_bits or rule.include_float:
+        if rule.sets_bits or rule.mode or rule.include_float:
             self.kept_float -= matched
         if rule.include_float:
             self._included |= matched
         if rule.sets_bits:
             self._bits_rule |= dict.fromkeys(matched, rule)
-        if rule.group_size:
+        if rule.sets_bits or rule.mode:  # A width alone asks for affine.
+            self._mode |= dict.fromkeys(matched, rule.mode or AFFINE)
+        if rule.group_size and rule.mode not in FLOAT_MODES:
             self._group_size |= dict.fromkeys(matched, rule.group_size)
 
     def _is_eligible(self, tensor: ModelTensor) -> bool:
@@ -112,10 +116,16 @@ class Selection:
     def _entry(self, tensor: ModelTensor, base: int, rounding: Rounding) -> Entry:
         if reason := self._reason_to_stay_float(tensor):
             return Entry.copied(self.layout, tensor, reason)
-        group_size = self._group_size.get(tensor, self.policy.default(base).group_size)
-        rule = self._bits_rule.get(tensor)
-        wanted = rule.quant_at(base, group_size) if rule else Quant(base, group_size)
+        wanted = self._wanted(tensor, base)
         return entry_for(self.layout, tensor, wanted, rounding.at(base, wanted.bits))
+
+    def _wanted(self, tensor: ModelTensor, base: int) -> Quant:
+        mode = self._mode.get(tensor, AFFINE)
+        if mode in FLOAT_MODES:
+            return Quant.of_mode(mode)
+        rule = self._bits_rule.get(tensor)
+        group_size = self._group_size.get(tensor, self.policy.default(base).group_size)
+        return Quant(rule.bits_at(base) if rule else base, group_size)
 
     def _reason_to_stay_float(self, tensor: ModelTensor) -> str | None:
         if not tensor.is_matrix:

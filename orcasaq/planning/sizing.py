@@ -44,8 +44,8 @@ def fit_to_size(selection: Selection, rounding: Rounding, limit: int, side_files
         smallest = ladder[0].tensor_bytes + extra
         raise OrcaError(f"no {policy.name} build fits in {limit:,} bytes: the smallest needs {smallest:,}{advice}")
     build = fitting[-1]
-    if build is ladder[-1]:
-        return build
+    if build is ladder[-1]:  # Copies are never widened, so a narrower base may give the same, under a truer name.
+        return next(each for each in ladder if each.entries == build.entries)
     wider = ladder[ladder.index(build) + 1]
     raised = _raise_within(limit - extra - build.tensor_bytes, build, wider)
     description = f"{policy.name}, filled up to {limit:,} bytes."

@@ -61,5 +61,5 @@ def _check(slab: Slab, read: Read, scales: np.ndarray) -> None:
     if isinstance(slab.weight.scales, TwoLevelScales) and smallest >= 0:
         factors = slab.weight.scales.globals(read, slab.covered[:1])
         largest = under_global(largest, factors[0], slab.weight.scales.divides)
-    if not are_plainly_sound(group_scales(slab).scale, slab.weight.dtype, smallest, largest):
+    if not are_plainly_sound(group_scales(slab).scale, smallest, largest):
         slab.encoded(read)  # It looks closer, and raises.

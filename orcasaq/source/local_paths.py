@@ -4,6 +4,8 @@ import re
 from typing import Any
 
 _LOCAL_PATH = re.compile(r"(file://)?(/[^/\n]+/|~\w*/|\.\.?/|[A-Za-z]:[\\/]|\\\\\w)[^\n]*")
+# In the middle of a text, such as a command line. It gives away a user's name.
+_HOME_FOLDERS = re.compile(r"(?<![\w/.:-])/(home|Users)/([^\s/]+/)+")
 # These only record where something was loaded from.
 _ORIGIN_KEY = re.compile(r"(name_or_path|_file)$")
 # These hold text that the model reads, however much it looks like a path.
@@ -18,13 +20,15 @@ def without_local_paths(value: Any) -> Any:
         return _clean_section(value)
     if _is_local_path(value):
         return re.split(r"[\\/]", value.rstrip("\\/"))[-1]
+    if isinstance(value, str):
+        return _HOME_FOLDERS.sub("", value)
     return value
 
 
 def _clean_section(section: dict[str, Any]) -> dict[str, Any]:
     cleaned = {}
     for key, value in section.items():
-        if _ORIGIN_KEY.search(key) and _is_local_path(value):
+        if _ORIGIN_KEY.search(key) and (_is_local_path(value) or str(value).startswith("/")):
             continue
         cleaned[key] = value if _MODEL_TEXT_KEY.search(key) else without_local_paths(value)
     return cleaned

@@ -41,7 +41,7 @@ def read_side_files(source: Checkpoint) -> dict[str, bytes]:
             continue
         files[file] = read_whole(store, file)
         _refuse_damaged(file, files[file])
-        if file.endswith("_config.json"):
+        if file.endswith(("_config.json", "chat_template.json")):
             config = parse_json(files[file], file)
             configs.append(config)
             cleaned = without_local_paths(config)
@@ -66,7 +66,7 @@ def read_license(store: Store) -> dict[str, str]:
         fields = dict(yaml.safe_load(b"\n".join(lines)) or {})
     except (yaml.YAMLError, ValueError, RecursionError):
         return {}
-    return {key: value for key, value in fields.items() if isinstance(value, str)}
+    return without_local_paths({key: value for key, value in fields.items() if isinstance(value, str)})
 
 
 def _refuse_damaged(file: str, data: bytes) -> None:

@@ -116,7 +116,7 @@ class Slab(NamedTuple):
             matrix = Encoded(codes, dtype, grid.values.take(grid.of_column, axis=1), of_row)
         else:
             matrix = Encoded(codes, dtype, grid.values.T.take(of_row, axis=1), grid.of_column)
-        if not are_plainly_sound(scales.tensors[0], dtype, grid.values.min(), grid.values.max()):
+        if not are_plainly_sound(scales.tensors[0], grid.values.min(), grid.values.max()):
             check_scales(scales.tensors[0], matrix)
         return matrix
 

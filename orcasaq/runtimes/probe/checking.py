@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from .forward import run_forward
-from .loading import Loader, describe
+from .loading import NOT_INSTALLED, Loader, describe
 
 
 def check(
@@ -16,7 +16,7 @@ def check(
     """The `outcome` is loads, rejects or unknown. `release` has the source's shapes, if rules gave the layout."""
     loader = Loader(runtime, from_files=True)
     if not loader.is_installed:
-        return {"outcome": "unknown", "detail": "it is not installed"}
+        return {"outcome": "unknown", "detail": NOT_INSTALLED}
     answer = {"version": loader.version}
     try:
         loader.load(folder)

@@ -15,6 +15,7 @@ import mlx.nn as nn
 
 from .stand_ins import do_nothing
 
+NOT_INSTALLED = "it is not installed; OrcaSAQ's `vlm` extra brings both runtimes"
 _MAX_MESSAGE_LENGTH = 250
 
 

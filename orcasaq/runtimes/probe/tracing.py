@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from .graphs import DTYPES, Graph
-from .loading import Loader, describe, replaced
+from .loading import NOT_INSTALLED, Loader, describe, replaced
 from .modules import role_of
 from .traps import find_traps, kind_of
 
@@ -32,7 +32,7 @@ def trace(runtime: str, config: dict[str, Any], inputs: list[list[Any]], experts
     """The `outcome` is traced, with `tensors`; unfit, if the result isn't what the model needs; or unknown."""
     loader = Loader(runtime, from_files=False)
     if not loader.is_installed:
-        return {"outcome": "unknown", "detail": "it is not installed"}
+        return {"outcome": "unknown", "detail": NOT_INSTALLED}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "model.safetensors").touch()

@@ -26,17 +26,22 @@ def find_traps(model: Any, dtypes: dict[str, str]) -> Traps:
     """`dtypes` has the type of each parameter as the release gives it. The model is changed."""
     model.set_dtype(mx.bfloat16)
     model.eval()
+    widening = _find_widening(model, _precise_kinds(dtypes))  # In float, as a packed pass may stop early.
+    return Traps(_find_misread(model), widening)
+
+
+def _find_widening(model: Any, precise: set[str]) -> set[str]:
+    if not precise or not _run_with_float32(model, precise).is_widened or run_forward(model).is_widened:
+        return set()
+    return {kind for kind in precise if _run_with_float32(model, {kind}).is_widened}
+
+
+def _find_misread(model: Any) -> set[str]:
     try:
         nn.quantize(model, 32, 8, class_predicate=_is_linear)
     except Exception:  # The check of the plan will say more.
-        return Traps(set(), set())
-    precise = _precise_kinds(dtypes)
-    with_all = _run_with_float32(model, precise)
-    misread = {kind_of(f"{path}.weight") for path in with_all.misread}
-    widening = set()
-    if with_all.is_widened and not run_forward(model).is_widened:
-        widening = {kind for kind in precise if _run_with_float32(model, {kind}).is_widened}
-    return Traps(misread, widening)
+        return set()
+    return {kind_of(f"{path}.weight") for path in run_forward(model).misread}
 
 
 def _is_linear(_: str, module: Any) -> bool:
@@ -52,13 +57,12 @@ def _precise_kinds(dtypes: dict[str, str]) -> set[str]:
 
 
 def _run_with_float32(model: Any, kinds: set[str]) -> ForwardPass:
-    """A packed module takes its type from its scales."""
     usual = []
     for name, value in tree_flatten(model.parameters()):
-        if value.dtype == mx.bfloat16 and kind_of(re.sub(r"(scales|biases)$", "weight", name)) in kinds:
+        if value.dtype == mx.bfloat16 and kind_of(name) in kinds:
             usual.append((name, value))
     if not usual:
-        return run_forward(model)
+        return ForwardPass()
     model.update(tree_unflatten([(name, value.astype(mx.float32)) for name, value in usual]))
     result = run_forward(model)
     model.update(tree_unflatten(usual))

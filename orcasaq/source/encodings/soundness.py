@@ -9,40 +9,69 @@ from .scales import EXPONENTS
 
 # A scale is about its block's largest weight over its largest code. True inverses are far above this.
 LARGEST_SCALE = 8.0
+# Releases in MXFP4 do have weights of hundreds, so they have limits of their own: for any scale, and for most.
+_LARGEST_MXFP4_SCALE = 2.0**14
+_LARGEST_USUAL_MXFP4_SCALE = 32.0
+_SMALLEST_HOLE = 2048  # In scales of one byte.
 _INTEGERS = (INT4, "I8", "U8")
 _MAGNITUDE_BITS = 0x7F
 
 
-def are_plainly_sound(scale: Stored, dtype: str, smallest: float, largest: float) -> bool:
-    """From the extremes of some scales for codes of `dtype`. If not, `check_scales` must look at the codes."""
-    if scale.dtype in EXPONENTS:
-        # Releases in MXFP4 do have weights of hundreds.
-        return E8M0_VALUES[0] < largest <= (np.inf if dtype in (FP4, FP4_IN_A_BYTE) else LARGEST_SCALE)
-    # One byte can underflow in a single group.
-    lower_end_is_sound = smallest >= 0 if scale.dtype == "F8_E4M3" else smallest > 0
-    return lower_end_is_sound and 0 < largest <= LARGEST_SCALE
+def are_plainly_sound(scale: Stored, smallest: float, largest: float) -> bool:
+    """From the extremes of some scales. If not, `check_scales` must look closer."""
+    return _zero_of(scale) < smallest and largest <= LARGEST_SCALE
 
 
 def check_scales(scale: Stored, matrix: Encoded) -> None:
     """A block whose codes are all zero is dead, and its scale may have any size."""
-    scales = matrix.scales
+    scales = matrix.scales.T  # By rows, as they are stored.
     if not np.isfinite(scales).all():
         raise OrcaError(f"{scale} holds a scale that is NaN or infinite")
     if matrix.dtype in _INTEGERS:  # Some encoders flip a group's sign, to use the extra negative code.
         scales = np.abs(scales)
     if scales.min() < 0:
         raise OrcaError(f"{scale} holds a negative scale")
-    if are_plainly_sound(scale, matrix.dtype, scales.min(), scales.max()):
-        return
-    live_scales = scales[matrix.blocks].T[_is_live(matrix)]
-    if not live_scales.size or are_plainly_sound(scale, matrix.dtype, live_scales.min(), live_scales.max()):
-        return
-    if live_scales.max() <= LARGEST_SCALE:
+    if _any_is_live(_unlikely_zeros(scale, scales), matrix):
         raise OrcaError(f"{scale} holds a scale of zero for weights that aren't zero. Download the file again")
-    raise OrcaError(
-        f"{scale} holds a scale of {live_scales.max():.4g}, which is too large for any weight. "
-        "Scales must be multipliers, even under the name scale_inv, and these look like true inverses"
-    )
+    too_large = _too_large(scale, scales, matrix.dtype)
+    if _any_is_live(too_large, matrix):
+        raise OrcaError(
+            f"{scale} holds a scale of {scales[too_large].max():.4g}, which is too large for any weight. "
+            "Scales must be multipliers, even under the name scale_inv, and these look like true inverses"
+        )
+
+
+def _zero_of(scale: Stored) -> float:
+    """What a scale of zero bytes stands for."""
+    return E8M0_VALUES[0] if scale.dtype in EXPONENTS else 0
+
+
+def _unlikely_zeros(scale: Stored, scales: np.ndarray) -> np.ndarray:
+    """One byte can underflow, in single groups or in whole rows. A hole is a long run that starts or ends in a row."""
+    is_zero = scales <= _zero_of(scale)
+    if scale.dtype not in (*EXPONENTS, "F8_E4M3") or is_zero.all():
+        return is_zero
+    if scale.dtype in EXPONENTS and is_zero.mean() > 0.5:  # They underflow only for weights under 1e-37.
+        return is_zero
+    runs = np.flatnonzero(np.diff(is_zero.ravel(), prepend=False, append=False)).reshape(-1, 2)
+    is_long = runs[:, 1] - runs[:, 0] >= min(_SMALLEST_HOLE, scales.size // 4)
+    is_torn = (runs % scales.shape[1]).any(axis=1)
+    in_hole = np.zeros(scales.size, bool)
+    for start, stop in runs[is_long & is_torn]:
+        in_hole[start:stop] = True
+    return in_hole.reshape(scales.shape)
+
+
+def _too_large(scale: Stored, scales: np.ndarray, dtype: str) -> np.ndarray:
+    if scale.dtype not in EXPONENTS or dtype not in (FP4, FP4_IN_A_BYTE):
+        return scales > LARGEST_SCALE
+    is_unusual = scales > _LARGEST_USUAL_MXFP4_SCALE
+    return is_unusual if is_unusual.mean() > 0.5 else scales > _LARGEST_MXFP4_SCALE
+
+
+def _any_is_live(suspects: np.ndarray, matrix: Encoded) -> bool:
+    """Whether one of these scales has a code that isn't zero."""
+    return bool(suspects.any() and (suspects[:, matrix.blocks] & _is_live(matrix)).any())
 
 
 def _is_live(matrix: Encoded) -> np.ndarray:
