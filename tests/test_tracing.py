@@ -94,6 +94,13 @@ def test_a_float32_router_is_narrowed_where_the_runtime_would_spread_its_type(re
     assert model(mx.array([[1, 2, 3]])).dtype == mx.bfloat16
 
 
+def test_norms_of_zeros_convert_where_the_runtime_adds_1_as_it_runs(replicas, tmp_path, out):
+    source = shutil.copytree(line_replica("qwen4_exp-fp8", replicas).source, tmp_path / "source")
+    tiny.edit_tensors(source, lambda found: {k: v * 0 if "hc_norm" in k else v for k, v in found.items()})
+    convert(source, out)
+    assert not any(value.any() for name, value in mlx_tensors(out).items() if "hc_norm" in name)
+
+
 def test_joined_siblings_need_one_width_and_get_one_override(replicas, tmp_path):
     source = architecture_replica("inkling_mm_model", replicas).source
     (build,) = plan(source, 4, write_policy(tmp_path, {"role": "attention", "bits": 8}))["builds"]
