@@ -13,8 +13,10 @@ from safetensors import safe_open
 import orcasaq
 from orcasaq import OrcaError
 from orcasaq.artifact.manifest import read_manifest
+from orcasaq.planning.planner import make_plan
 from orcasaq.planning.tracing import tracer
 from orcasaq.planning.tracing.arranging import arrange
+from orcasaq.rounding.importance import find_gain, importance
 from tools.sweep import architecture_replica, line_replica
 
 
@@ -112,3 +114,14 @@ def test_joined_siblings_need_one_width_and_get_one_override(replicas, tmp_path)
 def test_a_trace_that_fails_is_reported_and_the_rules_take_over(release, monkeypatch):
     monkeypatch.setattr(tracer, "_ask", lambda _: {"outcome": "unfit", "detail": "no reason"})
     assert any("family's rules" in note and "mlx-lm: no reason" in note for note in plan(release)["notes"])
+
+
+def test_norms_that_may_hold_gain_minus_1_dont_steer_search_in_a_traced_only_type(releases, tmp_path):
+    release = shutil.copytree(releases("llama"), tmp_path / "release")
+    tiny.edit_tensors(release, lambda found: {k: v - 1 if "norm" in k else v for k, v in found.items()})
+    family = tmp_path / "family.yaml"
+    family.write_text("trace: always")
+    layout = make_plan(release, family=family).layout
+    query = next(tensor for tensor in layout.tensors if tensor.leaf == "q_proj")
+    assert find_gain(layout, query)
+    assert (importance(layout, query) == 1).all()

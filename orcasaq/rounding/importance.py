@@ -75,7 +75,7 @@ def _from_gains(stored_gains: np.ndarray, layout: Layout, name: str) -> np.ndarr
     gains = stored_gains.astype(np.float64)
     if layout.is_zero_centered(name):
         gains += 1
-    elif not layout.family.model_types and (gains < 0).mean() > 0.1:
+    elif not layout.family.has_rules and (gains < 0).mean() > 0.1:
         return even  # Perhaps stored as gain - 1. Without a description there is no telling.
     power = np.abs(gains) ** _GAIN_EXPONENT
     if not 0 < power.mean() < np.inf:

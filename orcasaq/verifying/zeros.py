@@ -141,8 +141,7 @@ def _most_zero_rows(layout: Layout, tensor: ModelTensor, rows: int) -> float:
     if tensor.role in ("embedding", "head") and rows == layout.source.setting("vocab_size"):
         return max(rows / 8, min(_MOST_PADDING_ROWS, rows / 2))
     # Only a family with rules says how norms are stored. Elsewhere they may hold gain - 1, and the runtime adds the 1.
-    has_rules = layout.family.model_types and layout.family.trace != "always"
-    holds_gains = _is_norm(tensor) and has_rules and not layout.is_zero_centered(tensor.sources[0])
+    holds_gains = _is_norm(tensor) and layout.family.has_rules and not layout.is_zero_centered(tensor.sources[0])
     feeds_attention = tensor.role == "attention" and tensor.leaf in _ATTENTION_INPUTS
     feeds_mlp = tensor.role == "dense" and tensor.projection != "down"
     return rows - 1 if holds_gains or feeds_attention or feeds_mlp else rows

@@ -80,6 +80,11 @@ class Family(Strict):
     def built_in(self) -> bool:
         return self in _built_in()
 
+    @property
+    def has_rules(self) -> bool:
+        """Whether it describes the architecture, norms included. One that only asks for a trace doesn't."""
+        return bool(self.model_types) and self.trace != "always"
+
     def renamed(self, name: str) -> str:
         return rewrite(self.rename, name)
 

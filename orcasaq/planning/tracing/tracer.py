@@ -35,7 +35,7 @@ def find_layout(source: Checkpoint, family: Family) -> Layout:
             return _traced_layout(inventory, runtime, "; ".join(obstacles))
         except (_Unknown, Untraceable) as obstacle:
             obstacles.append(f"{runtime}: {obstacle}")
-        if runtime == "mlx-vlm" and inventory.has_tower and family.model_types and family.trace != "always":
+        if runtime == "mlx-vlm" and inventory.has_tower and family.has_rules:
             break  # mlx-lm would drop the tower, and this family's rules keep it.
     why = "; ".join(obstacles)
     if family.trace == "always":
