@@ -18,13 +18,7 @@ from .upload import Change, upload
 
 
 def publish_builds(
-    out: str | Path,
-    repo: str,
-    *,
-    dry_run: bool = False,
-    public: bool = False,
-    layout: str = "repos",
-    base_model: str | None = None,
+    out: str | Path, repo: str, *, dry_run: bool, public: bool, layout: str, base_model: str | None
 ) -> dict[str, Any]:
     """A `Publication` as plain data. `api.publish` explains the arguments."""
     check_layout(layout)

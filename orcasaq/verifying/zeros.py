@@ -12,6 +12,7 @@ from math import prod
 import numpy as np
 
 from ..errors import OrcaError
+from ..formats.runs import runs_of
 from ..formats.safetensors import Stored
 from ..planning.families.family import matches
 from ..planning.layout import Layout
@@ -99,7 +100,7 @@ def _has_short_hole(rows: np.ndarray) -> bool:
     if words[:: _SMALLEST_HOLE // 16].all():
         return False
     width = rows.shape[1]
-    edges = np.flatnonzero(np.diff(flat == 0, prepend=False, append=False)).reshape(-1, 2)
+    edges = runs_of(flat == 0)
     is_long = (edges[:, 1] - edges[:, 0]) * flat.itemsize >= _SMALLEST_HOLE
     for start, stop in edges[is_long]:
         if start % width == 0 and stop % width == 0:

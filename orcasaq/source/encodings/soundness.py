@@ -4,6 +4,7 @@ import numpy as np
 
 from ...errors import OrcaError
 from ...formats.encoded import E8M0_VALUES, FP4, FP4_IN_A_BYTE, INT4, NIBBLES, Encoded, one_to_a_byte
+from ...formats.runs import runs_of
 from ...formats.safetensors import Stored
 from .scales import EXPONENTS
 
@@ -53,7 +54,7 @@ def _unlikely_zeros(scale: Stored, scales: np.ndarray) -> np.ndarray:
         return is_zero
     if scale.dtype in EXPONENTS and is_zero.mean() > 0.5:  # They underflow only for weights under 1e-37.
         return is_zero
-    runs = np.flatnonzero(np.diff(is_zero.ravel(), prepend=False, append=False)).reshape(-1, 2)
+    runs = runs_of(is_zero)
     is_long = runs[:, 1] - runs[:, 0] >= min(_SMALLEST_HOLE, scales.size // 4)
     is_torn = (runs % scales.shape[1]).any(axis=1)
     in_hole = np.zeros(scales.size, bool)
