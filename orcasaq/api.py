@@ -22,7 +22,13 @@ def plan(
     bits: int | str | Iterable[int] | None = None,
     policy: "str | Path | Policy | None" = None,
     *,
-    target_size: str | int | None = None,
+    mac: int | str | Iterable[int | str] | None = None,
+    target_size: int | str | Iterable[int | str] | None = None,
+    context: int | str | None = None,
+    group_size: int | None = None,
+    mode: str | None = None,
+    dtype: str | None = None,
+    mtp: bool = True,
     family: str | Path | None = None,
     revision: str | None = None,
     runtime_check: bool = True,
@@ -32,8 +38,15 @@ def plan(
     Args:
         source: The release: a folder, or a Hub id such as "owner/name".
         bits: The base width, or several: 4, [6, 4] or "6,4". The default is the policy's own, or 4.
-        policy: The name of a built-in policy, or a YAML file. The default is "orcasaq", or "always-on" for a size.
-        target_size: In place of `bits`, the most that the build's folder may take: bytes, "96GB" or "90GiB".
+        policy: The name of a built-in policy, a YAML file, or a build to copy: its folder, Hub id or config.json.
+            The default is "orcasaq" for `bits` of an FP8 MoE, and otherwise "balanced".
+        mac: In place of `bits`, the memory of a Mac in GB, or of several: 128, [128, 256] or "128,256".
+        target_size: In place of `bits`, the most that a build may take, MTP layers aside: bytes, "96GB" or several.
+        context: The tokens whose KV cache a Mac must hold too. The default is 32,768, or the model's limit if lower.
+        group_size: 32, 64 or 128 for every matrix, whatever the policy says.
+        mode: "mxfp4", "nvfp4" or "mxfp8" for the matrices that get that width, which becomes the base.
+        dtype: "float16" or "bfloat16" for scales and float tensors. The default is the release's own.
+        mtp: Whether multi-token prediction layers stay, in a family that keeps them.
         family: A YAML file that describes the architecture.
         revision: A branch, tag or commit of a Hub source.
         runtime_check: Whether to ask the installed MLX runtimes if they would load the builds.
@@ -45,10 +58,25 @@ def plan(
         OrcaError: For bad input, or a build that the runtime would reject.
     """
     start_probe()
-    from .planning.planner import make_plan, with_loading_checked
+    from .planning.planner import make_plan, with_alternatives, with_loading_checked
+    from .planning.request import Request
     from .planning.summary import summarize
 
-    planned = make_plan(source, bits, policy, target_size=target_size, family=family, revision=revision)
+    request = Request(
+        source,
+        bits,
+        policy,
+        mac=mac,
+        target_size=target_size,
+        context=context,
+        group_size=group_size,
+        mode=mode,
+        dtype=dtype,
+        mtp=mtp,
+        family=family,
+        revision=revision,
+    )
+    planned = with_alternatives(make_plan(request), request)
     return summarize(with_loading_checked(planned, runtime_check)).model_dump()
 
 
@@ -59,28 +87,29 @@ def convert(
     policy: "str | Path | Policy | None" = None,
     rounding: str = "search",
     *,
-    target_size: str | int | None = None,
+    mac: int | str | Iterable[int | str] | None = None,
+    target_size: int | str | Iterable[int | str] | None = None,
+    context: int | str | None = None,
+    group_size: int | None = None,
+    mode: str | None = None,
+    dtype: str | None = None,
+    mtp: bool = True,
     family: str | Path | None = None,
     revision: str | None = None,
     runtime_check: bool = True,
+    force: bool = False,
     calib: str | Path | None = None,
     device: str = "auto",
     threads: int | None = None,
     scheduler: str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Write MLX builds, or finish an interrupted run.
+    """Write MLX builds, or finish an interrupted run. `plan` explains the arguments that aren't below.
 
     Args:
-        source: The release: a folder, or a Hub id such as "owner/name".
-        out: The build's folder. Several widths go in `out`/6bit, `out`/4bit and so on.
-        bits: The base width, or several: 4, [6, 4] or "6,4". The default is the policy's own, or 4.
-        policy: The name of a built-in policy, or a YAML file. The default is "orcasaq", or "always-on" for a size.
+        out: The build's folder. Several builds go in folders in it, such as 4bit, mac128 and 96GB.
         rounding: "search", which needs no data; "nearest", as `mx.quantize` does; or "calibrated".
-        target_size: In place of `bits`, the most that the build's folder may take: bytes, "96GB" or "90GiB".
-        family: A YAML file that describes the architecture.
-        revision: A branch, tag or commit of a Hub source.
-        runtime_check: Whether to ask the installed MLX runtimes first if they would load the builds.
+        force: Whether to replace a different or damaged build of ours, or another unfinished job.
         calib: A text file for calibrated rounding. The default is the built-in text.
         device: Where calibration runs the model: "auto", "cuda", "mps" or "cpu".
         threads: The default is one a core, or 8 for a Hub source.
@@ -98,6 +127,7 @@ def convert(
     from concurrent.futures import ThreadPoolExecutor
 
     from .planning.planner import make_plan, with_loading_checked
+    from .planning.request import Request
     from .planning.summary import summarize
     from .progress import tell
     from .rounding.methods import Rounding
@@ -111,15 +141,28 @@ def convert(
     if threads is not None and threads < 1:
         raise OrcaError(f"threads must be at least 1, not {threads}")
     folder = Path(out).expanduser()
+    request = Request(
+        source,
+        bits,
+        policy,
+        method,
+        mac=mac,
+        target_size=target_size,
+        context=context,
+        group_size=group_size,
+        mode=mode,
+        dtype=dtype,
+        mtp=mtp,
+        family=family,
+        revision=revision,
+    )
 
     def checked_plan() -> "Plan":
-        unchecked = make_plan(source, bits, policy, method, target_size=target_size, family=family, revision=revision)
-        return with_loading_checked(unchecked, runtime_check)
+        return with_loading_checked(make_plan(request), runtime_check)
 
     with ThreadPoolExecutor(1) as pool:  # The runtime answers while numba starts up.
         checking = pool.submit(checked_plan)
         from .converting.converter import write_builds
-        from .converting.destination import build_folders
         from .converting.workers import Threads, Workers
         from .threads import threads_to_read
 
@@ -138,10 +181,10 @@ def convert(
             from .converting.cluster import Cluster
 
             workers = stack.enter_context(closing(Cluster(scheduler, folder)))
-        write_builds(planned, folder, workers, calibrator, progress)
+        folders = write_builds(planned, folder, workers, calibrator, force=force, progress=progress)
     if progress and planned.warnings:
         tell("\n".join(f"Warning: {warning}" for warning in planned.warnings))
-    return summarize(planned, build_folders(planned, folder)).model_dump()
+    return summarize(planned, folders).model_dump()
 
 
 def verify(build: str | Path, source: str | Path | None = None, *, revision: str | None = None) -> "list[Verification]":
@@ -171,6 +214,7 @@ def publish(
     public: bool = False,
     layout: str = "repos",
     base_model: str | None = None,
+    allow_collapsed: bool = False,
 ) -> dict[str, Any]:
     """Verify builds, and upload them to the Hub with a model card.
 
@@ -181,6 +225,7 @@ def publish(
         public: Whether to create public repos, and to upload to ones that are public.
         layout: "repos" for a repo such as owner/name-4bit for each width, or "folders" for one repo.
         base_model: The Hub id that the card credits. The default is the source's, if that was on the Hub.
+        allow_collapsed: Whether to publish a build although its evaluation shows that its quality has collapsed.
 
     Returns:
         The same data as `orcasaq publish --json` prints.
@@ -190,4 +235,6 @@ def publish(
     """
     from .publishing.publisher import publish_builds
 
-    return publish_builds(out, repo, dry_run=dry_run, public=public, layout=layout, base_model=base_model)
+    return publish_builds(
+        out, repo, dry_run=dry_run, public=public, layout=layout, base_model=base_model, allow_collapsed=allow_collapsed
+    )

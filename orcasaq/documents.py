@@ -137,6 +137,12 @@ def json_bytes(value: Any) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
+def yaml_text(value: dict[str, Any]) -> str:
+    """Lists of plain values take one line."""
+    is_flat = not any(isinstance(item, dict | list) for item in value.values())  # Or it would be one line too.
+    return yaml.safe_dump(value, sort_keys=False, default_flow_style=False if is_flat else None, width=120)
+
+
 def digest(value: Any) -> str:
     text = json.dumps(value, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()

@@ -33,6 +33,13 @@ def some(names: Iterable[object], shown: int = 3) -> str:
     return text
 
 
+def size_text(nbytes: float) -> str:
+    """Such as 1.25 GB."""
+    from rich.filesize import decimal  # Imported late, as `--help` has no need of it.
+
+    return decimal(int(nbytes), precision=2)
+
+
 @contextmanager
 def naming_extras() -> Iterator[None]:
     """Turns a missing optional package into advice."""

@@ -40,9 +40,23 @@ class BuildSummary(Record):
     bytes_per_token: int
     fits_mac_memory_gb: list[int]
     roles: list[RoleSummary]
+    # Manifests of format 1 lack the rest.
+    loaded_bytes: int | None = None
+    context: int | None = None
+    cache_bytes: int | None = None
+    likely_poor: bool = False
+
+
+class SpeedBound(Record):
+    """The decoding speed that one chip's memory bandwidth allows. No run reaches it."""
+
+    chip: str
+    tokens_per_second: float
 
 
 class PlannedBuild(BuildSummary):
+    name: str
+    speed_bound: SpeedBound | None  # None if it fits no Mac.
     remarks: list[Remark]
     quantization: dict[str, Any]
 
@@ -64,6 +78,7 @@ class PlanSummary(Record):
     model_type: str
     source_bytes: int
     builds: list[WrittenBuild | PlannedBuild]
+    alternatives: list[PlannedBuild]  # What `balanced` would give, where `plan` takes `orcasaq` by default.
     dropped: list[Dropped]
     notes: list[str]
 

@@ -9,7 +9,7 @@ import sys
 import traceback
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 TOKEN = "hf_test"
 SIGNATURE = "s1gnature"  # In every storage URL. It lets its holder write there.
@@ -86,6 +86,7 @@ class Handler(BaseHTTPRequestHandler):
     ROUTES = {
         "POST /api/validate-yaml": "validate",
         "POST /api/repos/create": "create",
+        "GET /api/models": "search",
         rf"GET /api/models/{REPO}(?:/revision/main)?": "info",
         rf"(?:GET|HEAD) /{REPO}/resolve/(\w+)/(.+)": "download",
         rf"POST /api/models/{REPO}/preupload/main": "preupload",
@@ -130,6 +131,12 @@ class Handler(BaseHTTPRequestHandler):
             return 409, {"error": "You already created this model repo"}
         self.server.repos[name] = Repo({".gitattributes": b""}, asked.get("visibility") == "private")
         return 200, {"url": f"{self.server.url}/{name}"}
+
+    def search(self):
+        query = dict(parse_qsl(urlsplit(self.path).query))
+        names = [name for name in self.server.repos if name.startswith(f"{query['author']}/")]
+        names = [name for name in names if query.get("search", "").lower() in name.lower()]
+        return 200, [{"id": name, "private": self.server.repos[name].private} for name in names]
 
     def info(self, name):
         repo = self.server.repos[name]

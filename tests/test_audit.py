@@ -88,7 +88,7 @@ def test_the_fitted_policy_builds_at_the_reported_size_and_kl(tmp_path, out):
 def test_a_fit_that_doesnt_clearly_win_keeps_the_prior(out):
     report = audit(TRAINED, out, 5, **QUICK)
     assert report["chosen"] == "prior" and "keeps the prior" in report["conclusion"]
-    assert plan(TRAINED, policy=out / "policy.yaml")["builds"] == plan(TRAINED, 5)["builds"]
+    assert plan(TRAINED, policy=out / "policy.yaml")["builds"] == plan(TRAINED, 5, "orcasaq")["builds"]
     assert "no shared expert" in verdict(report, "shared", "down")["reason"]
 
 
@@ -185,9 +185,13 @@ def test_an_audit_gives_the_figures_that_were_stored(out):
         assert len(report[table]) == len(stored[table])
         for row, stored_row in zip(report[table], stored[table]):
             assert (row.get("role"), row.get("policy")) == (stored_row.get("role"), stored_row.get("policy"))
+            if row.get("policy") == "fitted":  # That solver couldn't spend the budget to its last byte.
+                assert row["kl"] < 1.01 * stored_row["kl"]
+                continue
             for key in stored_row.keys() - {"role", "policy", "rounding"}:
                 assert row[key] == pytest.approx(stored_row[key], rel=5e-3), (table, key)
-    assert plan(TRAINED, policy=out / "policy.yaml") == plan(TRAINED, policy=STORED / "audit" / "policy.yaml")
+    fitted_bytes = plan(TRAINED, policy=out / "policy.yaml")["builds"][0]["tensor_bytes"]
+    assert fitted_bytes == report["frontier"][5]["tensor_bytes"] <= report["frontier"][4]["tensor_bytes"]
     assert report["warnings"] == [] and report["source_perplexity"] < 257 / 2
     assert "Warning" not in (out / "report.html").read_text()
     assert report == json.loads((out / "report.json").read_text()) == read_report(out).model_dump()

@@ -10,13 +10,14 @@ import torch
 from helpers import convert, mlx_tensors
 
 from orcasaq.planning.planner import make_plan
+from orcasaq.planning.request import Request
 from orcasaq.rounding.importance import find_gain, importance
 
 MLP_NORM = "post_attention_layernorm"
 
 
 def norms_by_module(source, layer):
-    layout = make_plan(source).layout
+    layout = make_plan(Request(source)).layout
     found = {}
     for whole in layout.tensors:
         for tensor in layout.split(whole):
@@ -40,9 +41,17 @@ def test_each_matrix_finds_the_norm_that_feeds_it(releases):
     assert (twins["mlps.1.up_proj"], twins["mlp.switch_mlp.up_proj"]) == (f"{MLP_NORM}.1", f"{MLP_NORM}.0")
 
 
+@pytest.mark.parametrize(
+    ("family", "norm"), [("qwen3_moe", "model.norm.weight"), ("glm5_next", "model.language_model.norm.weight")]
+)
+def test_the_head_is_fed_by_the_final_norm(releases, family, norm):
+    layout = make_plan(Request(releases(family))).layout
+    assert find_gain(layout, layout.head).name == norm
+
+
 @pytest.mark.parametrize(("family", "stored_minus"), [("qwen3_moe", 0), ("qwen3_next", 1)])
 def test_importance_is_the_cube_of_the_gain(releases, family, stored_minus):
-    layout = make_plan(releases(family)).layout
+    layout = make_plan(Request(releases(family))).layout
     tensor = next(each for each in layout.tensors if each.path == "model.layers.1.mlp.switch_mlp.up_proj")
     stored = tiny.load_file(releases(family) / "model.safetensors")[f"model.layers.1.{MLP_NORM}.weight"]
     cubes = (stored.float() + stored_minus).abs() ** 3

@@ -14,6 +14,7 @@ from orcasaq.formats.safetensors import Shard, TensorSpec
 from orcasaq.planning import matching
 from orcasaq.planning.planner import make_plan
 from orcasaq.planning.policy import Policy, Rule, layer_range, load_policy
+from orcasaq.planning.request import Request
 
 DOUBLING = {f"(?#{n})^(.*)$": r"\1\1" for n in range(40)}
 
@@ -94,7 +95,7 @@ def test_a_long_policy_looks_at_each_tensor_a_few_times(tmp_path, monkeypatch, f
     policy = Policy(rules=[Rule(pattern=form.format(*place), bits=bits) for place, bits in wanted.items()])
     looks, names = [], matching._names
     monkeypatch.setattr(matching, "_names", lambda tensor: looks.append(1) or names(tensor))
-    (build,) = make_plan(tmp_path, 4, policy).builds
+    (build,) = make_plan(Request(tmp_path, 4, policy)).builds
     assert {entry.tensor.path: entry.quant.bits for entry in build.entries} == {
         "model.layers.{}.{}".format(*place): bits for place, bits in wanted.items()
     }
@@ -116,22 +117,23 @@ RULES = st.fixed_dictionaries(
 
 
 @pytest.fixture(scope="module")
-def tensors(releases):
-    return make_plan(releases()).layout.tensors
+def layout(releases):
+    return make_plan(Request(releases())).layout
 
 
 @settings(derandomize=True, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck))
 @given(RULES)
-def test_the_index_finds_what_trying_every_tensor_finds(tensors, fields):
+def test_the_index_finds_what_trying_every_tensor_finds(layout, fields):
+    tensors = layout.tensors
     rule = Rule(**fields)
 
     def is_selected(tensor):
         tests = [
             [tensor.role == role for role in rule.role],
             [tensor.projection == projection for projection in rule.projection],
-            [tensor.layer is not None and tensor.layer in layer_range(text) for text in rule.layers],
+            [tensor.layer is not None and tensor.layer in layer_range(text, layout.depth) for text in rule.layers],
             [fnmatchcase(ending, glob) for glob in rule.pattern for ending in matching._endings(tensor)],
         ]
         return all(any(test) for test in tests if test)
 
-    assert matching.TensorIndex(tensors).matching(rule) == set(filter(is_selected, tensors))
+    assert matching.TensorIndex(tensors, layout).matching(rule) == set(filter(is_selected, tensors))

@@ -244,7 +244,7 @@ def test_nvfp4_scales_may_underflow_in_single_groups_and_in_whole_rows(experts, 
 def test_a_copy_isnt_named_for_a_width_that_it_lacks(experts):
     release, _ = experts(mxfp4)
     assert plan(release, target_size="1GB")["builds"][0]["bits"] == 4
-    warned = [note for note in plan(release, "6,4")["notes"] if "holds only the source's 4-bit weights" in note]
+    warned = [note for note in plan(release, "6,4")["notes"] if "holds mostly the source's 4-bit weights" in note]
     assert len(warned) == 1 and "6bit" in warned[0]
 
 
@@ -270,7 +270,7 @@ def test_a_latent_projection_is_copied_where_its_groups_keep_their_direction(sou
     name = "model.layers.0.self_attn"
     heads = {"model_type": "deepseek_v3", "num_attention_heads": 1, "qk_nope_head_dim": 32, "v_head_dim": 32}
     release = source({f"{name}.kv_b_proj.{field}": value for field, value in stored.items()}, SETTINGS, **heads)
-    convert(release, out, rounding="nearest")
+    convert(release, out, policy="uniform", rounding="nearest")
     assert_rounded_as_mlx(mlx_tensors(out), f"{name}.embed_q", values[None, :32].mT, 4, 32)
     assert config_of(out)["quantization"][f"{name}.unembed_out"] == {"group_size": 32, "bits": 4, "mode": "mxfp4"}
     verify(out, release)

@@ -13,6 +13,7 @@ from orcasaq import OrcaError
 from orcasaq.formats.quant import BITS, GROUP_SIZES
 from orcasaq.planning.planner import make_plan
 from orcasaq.planning.policy import Policy, load_policy
+from orcasaq.planning.request import Request
 
 
 def test_glm_flash_at_full_size_equals_the_published_builds(tmp_path):
@@ -191,7 +192,7 @@ RULES = st.fixed_dictionaries(
 @given(st.lists(RULES, max_size=4), st.sampled_from(BITS), st.integers(1000, 400_000))
 def test_any_plan_tiles_its_shards_and_describes_its_shapes(releases, monkeypatch, rules, bits, shard_bytes):
     monkeypatch.setattr("orcasaq.planning.plan.SHARD_BYTES", shard_bytes)
-    (build,) = make_plan(releases(), bits, Policy(rules=rules)).builds
+    (build,) = make_plan(Request(releases(), bits, Policy(rules=rules))).builds
     assert sum(shard.size - len(shard.header) for shard in build.shards) == build.tensor_bytes
     for shard in build.shards:
         assert [tensor.start for tensor in shard.tensors] == [

@@ -162,7 +162,7 @@ def code_blocks(card, language):
 def card_with(folder, **changes):
     manifest = Manifest(**dict(read_manifest(folder)) | changes)
     target = Target("me/tiny-4bit", (read_local_build(folder, manifest),), in_folders=False)
-    return ModelCard(write_card(target, [target], [], None).text)
+    return ModelCard(write_card(target, dict.fromkeys(target.builds, target), None, None).text)
 
 
 def test_each_width_gets_a_private_repo_of_its_own_files(hub, built, widths, cli):
@@ -211,7 +211,7 @@ def test_card_describes_the_build(hub, widths, publish):
     }
     for expected in (
         "| 2-bit | [me/tiny-2bit](https://huggingface.co/me/tiny-2bit) |",
-        f"| {summary['bits_per_weight']:.2f} | 8 GB |",
+        f"| {summary['bits_per_weight']:.2f} | 8 GB, with {summary['context']:,} tokens |",
         "| routed.down | 5 | 64 |",
         "| 4-bit | built-in, 4,096 tokens | 8.000 | 8.200 | +2.50% (-1.00% to +6.00%) | 0.0312 (0.03 to 0.033) "
         "| 0.45 (0.4 to 0.52) | 91.2% (90.0% to 92.5%) |\n\nNot measured: 2-bit.",
@@ -500,7 +500,7 @@ def test_a_build_that_no_runtime_loads_gets_no_command(widths, publish, config, 
     assert reason not in unloaded
     assert "mlx_lm.generate --model me/tiny-2bit" in loaded
     assert "No runtime" not in loaded
-    (note,) = result["notes"]
+    note, _likely_poor = result["notes"]
     assert note.startswith(f"The card gives no command to run the 4-bit build. {reason}")
 
 
@@ -509,7 +509,7 @@ def test_a_kept_width_stays_unchecked(hub, widths, publish):
     repo = hub.repos["me/tiny"]
     edit_manifest(widths / "4bit", runtime=None)
     repo.files["4bit/orcasaq.json"] = (widths / "4bit/orcasaq.json").read_bytes()
-    (note,) = publish(widths / "2bit", layout="folders")["notes"]
+    _likely_poor, note = publish(widths / "2bit", layout="folders")["notes"]
     assert "no command to run the 4-bit build that stays in me/tiny" in note
     assert "--model tiny/2bit " in card_of(repo).text
     assert "No runtime was seen to load these weights: 4-bit." in card_of(repo).text
@@ -559,7 +559,7 @@ def test_figures_are_withheld_if_the_vocabulary_is_unknown(hub, widths, publish)
     publish(widths, layout="folders")
     repo = hub.repos["me/tiny"]
     del repo.files["4bit/config.json"], repo.files["4bit/model.safetensors.index.json"]
-    (note,) = publish(widths / "2bit", layout="folders")["notes"]
+    _likely_poor, note = publish(widths / "2bit", layout="folders")["notes"]
     assert "the size of its vocabulary is unknown" in note
     assert "Not measured: 4-bit, 2-bit." in card_of(repo).text
     assert PLOT not in repo.files

@@ -19,6 +19,7 @@ from orcasaq.cli.recipes.app import app as ours
 from orcasaq.errors import OverBudget
 from orcasaq.formats.quant import Quant
 from orcasaq.planning.planner import make_plan
+from orcasaq.planning.request import Request
 
 TEXTS = ["the quick brown fox jumps over the lazy dog", "pack my box with five dozen jugs"]
 RUN = ("--device", "cpu")
@@ -318,7 +319,7 @@ def test_an_exported_policy_quantizes_the_mtp_layer(releases, files, run, tmp_pa
     tiny.edit_tensors(source, tiny.add_mtp_layer)
     search = ("--scheme", "mlx3", "--k-values", "1", "--export-policy", files.policy)
     size = run(ours, "quant-recipe", "-m", source, "-i", files.unpadded, *search)["curve"][0]["exact_bytes"]
-    (build,) = make_plan(source, policy=files.policy).builds
+    (build,) = make_plan(Request(source, policy=files.policy)).builds
     assert build.tensor_bytes == size
     drafts = [entry for entry in build.entries if entry.tensor.layer == 2 and entry.tensor.projection]
     assert {entry.quant for entry in drafts} == {Quant(3, 64)}

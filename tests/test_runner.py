@@ -23,6 +23,7 @@ from orcasaq import OrcaError
 from orcasaq.artifact.reader import BuildReader
 from orcasaq.formats.quant import Quant
 from orcasaq.planning.planner import make_plan
+from orcasaq.planning.request import Request
 from orcasaq.rounding.methods import Quantize, Rounding
 from tools.encode_fp8 import BLOCK, encode_release, expand
 from tools.synthetic import write_release
@@ -50,7 +51,7 @@ def transformers_logits(folder):
 def test_logits_equal_a_plain_forward_pass_and_planned_weights_equal_built_ones(family, releases, tmp_path, out):
     release = shutil.copytree(releases(family), tmp_path / "release")
     convert(release, out, 3)
-    plan = make_plan(release, 3)
+    plan = make_plan(Request(release, 3))
     runner = Runner(plan.layout, "cpu")
     assert {site.tensor.fine_role for site in runner.sites} >= {
         entry.tensor.fine_role for entry in plan.builds[0].entries if entry.quant
@@ -81,7 +82,7 @@ def test_the_unchanged_prefix_runs_once(releases):
 
 
 def test_padding_changes_nothing(releases):
-    plan = make_plan(releases("qwen3_next"), 3)
+    plan = make_plan(Request(releases("qwen3_next"), 3))
     runner = Runner(plan.layout, "cpu")
     candidate = planned_candidate(plan.builds[0], runner.sites)
     windows = [Window(IDS[0].tolist()), Window(IDS[0, :9].tolist())]

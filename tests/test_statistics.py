@@ -8,11 +8,11 @@ from scipy import stats
 
 from firefly_bridge.auditing.allocate import smooth
 from firefly_bridge.auditing.fitting import Contender, Fit
-from firefly_bridge.auditing.knapsack import Item, solve_knapsack
 from firefly_bridge.auditing.ledger import Score
 from firefly_bridge.auditing.units import Unit
 from firefly_bridge.auditing.verdicts import judge
 from firefly_bridge.bootstrap import estimate_mean, estimate_percentile
+from orcasaq.planning.knapsack import Item, solve_knapsack
 
 
 def uneven_windows(count=60):

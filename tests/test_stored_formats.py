@@ -28,7 +28,7 @@ def test_a_build_without_a_tokenizer_verifies_and_has_a_card_but_is_not_publishe
     folder = STORED / "build"
     assert orcasaq.verify(folder)[0].notes == []
     target = Target("me/x-3bit", (read_local_build(folder, read_manifest(folder)),), in_folders=False)
-    card = write_card(target, [target], [], None).text
+    card = write_card(target, dict.fromkeys(target.builds, target), None, None).text
     assert "| 3-bit | [me/x-3bit](https://huggingface.co/me/x-3bit) |" in card
     assert "orcasaq convert ./tiny --out 3bit --bits 3 --policy policy.yaml --rounding search" in card
     with pytest.raises(orcasaq.OrcaError, match="was made without a tokenizer"):
@@ -54,7 +54,7 @@ def test_a_family_file_opens_and_gives_the_stored_tensors(out):
     file = MEASURED / "family.yaml"
     recorded = read_manifest(MEASURED / "build").family
     assert find_family("llama", file) == Family(**recorded, trace="never")  # Its rules still decide the layout.
-    orcasaq.convert(MEASURED / "source", out, 4, family=file, runtime_check=False, progress=False)
+    orcasaq.convert(MEASURED / "source", out, 4, policy="orcasaq", family=file, runtime_check=False, progress=False)
     assert tensors_of(out) == tensors_of(MEASURED / "build")
 
 

@@ -14,6 +14,7 @@ import orcasaq
 from orcasaq import OrcaError
 from orcasaq.artifact.manifest import read_manifest
 from orcasaq.planning.planner import make_plan
+from orcasaq.planning.request import Request
 from orcasaq.planning.tracing import tracer
 from orcasaq.planning.tracing.arranging import arrange
 from orcasaq.rounding.importance import find_gain, importance
@@ -73,7 +74,7 @@ def test_a_weight_whose_type_the_runtime_borrows_stays_float(replicas):
     source = architecture_replica("ergo", replicas).source
     (build,) = plan(source)["builds"]
     (remark,) = [remark for remark in build["remarks"] if "take its packed weight" in remark["reason"]]
-    assert all(name.endswith("attention.wo.weight") for name in remark["tensors"])
+    assert {name.split(".")[-2] for name in remark["tensors"]} == {"wo", "output"}
 
 
 def test_the_forward_pass_refuses_a_plan_that_packs_such_a_weight(replicas, monkeypatch):
@@ -82,7 +83,7 @@ def test_the_forward_pass_refuses_a_plan_that_packs_such_a_weight(replicas, monk
         return arrange(trace.model_copy(update={"tensors": tensors}), *rest)
 
     monkeypatch.setattr("orcasaq.planning.layout.arrange", arrange_blindly)
-    with pytest.raises(OrcaError, match=r"would not load this build.*o_proj"):
+    with pytest.raises(OrcaError, match=r"would not load this build.*(o_proj|lm_head)"):
         orcasaq.plan(architecture_replica("ergo", replicas).source)
 
 
@@ -121,7 +122,7 @@ def test_norms_that_may_hold_gain_minus_1_dont_steer_search_in_a_traced_only_typ
     tiny.edit_tensors(release, lambda found: {k: v - 1 if "norm" in k else v for k, v in found.items()})
     family = tmp_path / "family.yaml"
     family.write_text("trace: always")
-    layout = make_plan(release, family=family).layout
+    layout = make_plan(Request(release, family=family)).layout
     query = next(tensor for tensor in layout.tensors if tensor.leaf == "q_proj")
     assert find_gain(layout, query)
     assert (importance(layout, query) == 1).all()

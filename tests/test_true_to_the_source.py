@@ -139,14 +139,14 @@ def test_a_plan_that_leaves_most_parameters_float_is_refused_unless_told_to(rele
     source = copy_of(releases, tmp_path, "deepseek_v3")
     tiny.edit_tensors(source, unencode_the_mlps)
     with pytest.raises(OrcaError, match=r"\d\d% of the parameters would stay float.*switch_mlp.*not quantized"):
-        plan(source)
+        plan(source, policy="orcasaq")
     for setting in ("keep_float", "include_float"):
         assert plan(source, policy=write_policy(tmp_path, {"role": "routed", setting: True}))
 
 
 def test_a_large_vocabulary_is_no_reason_to_refuse(tmp_path):
     write_release(tmp_path / "source", 1, 2, hidden=128, inner=128, vocab=50_000)
-    assert plan(tmp_path / "source")["builds"][0]["bits_per_weight"] > 12
+    assert plan(tmp_path / "source", policy="orcasaq")["builds"][0]["bits_per_weight"] > 12
 
 
 def test_unchecked_loading_is_said_last_and_is_in_the_manifest(release, out, cli):

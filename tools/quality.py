@@ -21,6 +21,9 @@ from safetensors.torch import load_file, save_file
 import orcasaq
 from firefly_bridge import audit, evaluate, texts
 from orcasaq.documents import json_bytes, without_keys, write_atomically
+from orcasaq.planning.planner import make_plan
+from orcasaq.planning.request import Request
+from orcasaq.planning.sizing import overhead
 from orcasaq.plots import frontier_plot
 
 from .encode_fp8 import decode_fp8, encode_release
@@ -28,6 +31,7 @@ from .encode_fp8 import decode_fp8, encode_release
 TOKENS = 16384
 PASSAGE_CHARACTERS = 2000
 BASELINE = "orcasaq, nearest"
+SIZED = "balanced, sized"
 
 Maker = Callable[[Path], object]  # Writes one method's builds into a folder, each in a folder of its own.
 Recipes = dict[str, dict[str, Any]]  # Arguments of mlx_lm.convert, by the build's name.
@@ -44,10 +48,26 @@ OURS = {
     BASELINE: Method("orcasaq", "nearest", "8,6,5,4,3,2"),
     "orcasaq, search": Method("orcasaq", "search", "8,6,5,4,3,2"),
     "always-on, search": Method("always-on", "search", "4,3"),
+    "balanced, search": Method("balanced", "search", "4,3"),
     "orcasaq, calibrated": Method("orcasaq", "calibrated", "4,3"),
     "fitted, nearest": Method("fitted", "nearest", "4"),
     "fitted, calibrated": Method("fitted", "calibrated", "4"),
 }
+
+
+# Each of these builds gets a sized one of no more bytes to be compared with.
+RIVALS = {
+    "as orcasaq 4bit": (BASELINE, "4bit"),
+    **{f"as mlx-lm {name}": ("mlx-lm -q", name) for name in ("6bit", "5bit", "4bit", "3bit")},
+    **{f"as {name}": ("mlx-lm mixed", name) for name in ("mixed_4_6", "mixed_3_6", "mixed_3_4")},
+}
+
+
+def make_sized(release: Path, results: Results, out: Path) -> None:
+    plan = make_plan(Request(release, 2, "balanced"))
+    beside_tensors = overhead(plan.builds[0], plan.side_files)
+    for name, (label, rival) in RIVALS.items():
+        orcasaq.convert(release, out / name, target_size=results[label][rival]["tensor_bytes"] + beside_tensors)
 
 
 def make_ours(release: Path, method: Method, out: Path) -> None:
@@ -86,14 +106,15 @@ def write_decoded(release: Path, out: Path) -> None:
     (out / "config.json").write_bytes(json_bytes(without_keys(config, "quantization_config")))
 
 
-def makers(release: Path) -> dict[str, Maker]:
+def makers(release: Path, results: Results) -> dict[str, Maker]:
     found: dict[str, Maker] = {}
     for label, method in OURS.items():
         found[label] = partial(make_ours, release, method)
     uniform = {"4bit": {"q_bits": 4}, "3bit": {"q_bits": 3}}
     mixed = {name: {"quant_predicate": name} for name in ("mixed_4_6", "mixed_3_6", "mixed_3_4", "mixed_2_6")}
-    found["mlx-lm -q"] = partial(make_with_mlx_lm, release, uniform | {"5bit": {"q_bits": 5}})
+    found["mlx-lm -q"] = partial(make_with_mlx_lm, release, uniform | {"5bit": {"q_bits": 5}, "6bit": {"q_bits": 6}})
     found["mlx-lm mixed"] = partial(make_with_mlx_lm, release, mixed)
+    found[SIZED] = partial(make_sized, release, results)
     if find_spec("optiq"):  # pip install --no-deps mlx-optiq: it pins an older transformers.
         found["mlx-optiq range search"] = partial(make_with_optiq, release, uniform)
     return found
@@ -122,8 +143,9 @@ def table_row(results: Results, label: str, name: str) -> str:
     kl = result["kl_mean"]
     low, high = result["kl_mean_interval"]
     gain = ""
-    if label in OURS:  # Other tools' builds have no counterpart in the baseline.
-        gain = f"{results[BASELINE][name]['kl_mean'] / kl:.2f}"
+    if label == SIZED or label in OURS:  # Other tools' builds have no counterpart in the baseline.
+        rival_label, rival = RIVALS[name] if label == SIZED else (BASELINE, name)
+        gain = f"{results[rival_label][rival]['kl_mean'] / kl:.2f}"
     cells = [
         label,
         name,
@@ -142,13 +164,15 @@ def write_docs(stem: Path, model: str, results: Results) -> None:
         f"# KL against size: {model}\n",
         f"Written by `tools/quality.py`; [quality.md](quality.md) has the method. {first['text']['tokens']:,} tokens, "
         f"source perplexity {first['source_perplexity']:.2f}.\n",
+        "A sized build's KL is so many times lower than that of the build that it is named for, and the others' than "
+        f"that of `{BASELINE}` at the same base width.\n",
         f"![KL against size]({stem.name}.png)\n",
-        "| Method | Build | MB | Mean KL [95%] | Times lower than the baseline | Perplexity | Top-1 |",
+        "| Method | Build | MB | Mean KL [95%] | Times lower | Perplexity | Top-1 |",
         "|---|---|---|---|---|---|---|",
     ]
     series = defaultdict(list)
     for label, builds in results.items():
-        for name in sorted(builds, reverse=True):
+        for name in sorted(builds, key=lambda name: builds[name]["tensor_bytes"], reverse=True):
             lines.append(table_row(results, label, name))
             series[label].append((builds[name]["tensor_bytes"], builds[name]["kl_mean"], ""))
     page = "\n".join(lines) + "\n"
@@ -164,7 +188,7 @@ def main(model: str, work: Path, stem: Path, text: Path | None = None) -> None:
     write_text(evaluation_text, text)
     saved = work / "results.json"
     results = json.loads(saved.read_bytes()) if saved.exists() else {}
-    for label, make in makers(release).items():
+    for label, make in makers(release, results).items():
         if label in results:
             continue
         folder = work / label.replace(", ", "-").replace(" ", "-")

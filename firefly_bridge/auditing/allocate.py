@@ -12,14 +12,15 @@ import numpy as np
 from orcasaq.errors import OrcaError
 from orcasaq.formats.quant import BITS, GROUP_SIZES, Quant
 from orcasaq.planning.entries import Entry
+from orcasaq.planning.knapsack import Item, solve_knapsack
 from orcasaq.planning.layout import Layout
+from orcasaq.planning.pinning import pinned
 from orcasaq.planning.plan import Build
 from orcasaq.planning.selection import Selection
 from orcasaq.planning.tensors import ModelTensor
 from orcasaq.rounding.methods import Quantize, Rounding
 
 from ..running.variants import slab_values
-from .knapsack import Item, solve_knapsack
 from .probes import all_at, entries_by_site, probed_quants
 from .request import Subject
 from .units import Unit
@@ -86,7 +87,7 @@ def allocate(prior: Build, options: list[list[Option]], tensor_bytes: int, round
     quants: dict[ModelTensor, Quant] = {}
     for unit_options, place in zip(options, places):
         quants |= {entry.tensor: entry.quant for entry in unit_options[place].entries if entry.quant}
-    policy = prior.policy.with_quants(quants, prior.bits, "fitted", f"Fitted by an audit of {prior.policy.name}.")
+    policy = pinned(prior, quants, "fitted", f"Fitted by an audit of {prior.policy.name}.")
     return Build.at(Selection(prior.layout, policy), prior.bits, rounding)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from orcasaq.formats.quant import BITS, Quant
 from orcasaq.planning.entries import Entry
+from orcasaq.planning.pinning import pinned
 from orcasaq.planning.plan import Build
 from orcasaq.planning.selection import Selection
 from orcasaq.rounding.methods import Rounding
@@ -57,7 +58,7 @@ def all_at(subject: Subject, quant: Quant) -> Build:
     """The prior's build, if its policy asked for `quant` wherever it quantizes. The base width stays."""
     prior = subject.prior
     quants = {entry.tensor: quant for entry in prior.entries if entry.quant}
-    policy = prior.policy.with_quants(quants, prior.bits, prior.policy.name, f"All at {quant}.")
+    policy = pinned(prior, quants, prior.policy.name, f"All at {quant}.")
     return Build.at(Selection(prior.layout, policy), prior.bits, subject.rounding)
 
 

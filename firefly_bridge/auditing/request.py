@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from orcasaq.artifact.evaluation import TextRecord
 from orcasaq.errors import OrcaError
+from orcasaq.planning import request as planning
 from orcasaq.planning.plan import Build
 from orcasaq.planning.planner import make_plan
 from orcasaq.planning.policy import Policy
-from orcasaq.planning.sizing import overhead, parse_size
+from orcasaq.planning.sizing import overhead
 from orcasaq.rounding.methods import Rounding
 
 from .. import texts
@@ -83,7 +84,7 @@ def open_subject(request: Request) -> Subject:
     if texts.overlap(calibration_corpus, held_out_corpus):
         raise OrcaError("the calibration and evaluation texts overlap, and results must come from unseen text")
 
-    plan = make_plan(
+    plan_request = planning.Request(
         request.source,
         request.bits,
         request.policy,
@@ -92,12 +93,14 @@ def open_subject(request: Request) -> Subject:
         family=request.family,
         revision=request.revision,
     )
+    plan = make_plan(plan_request)
     if len(plan.builds) > 1:
-        raise OrcaError(f"an audit takes one base width, not {request.bits}")
+        raise OrcaError(f"an audit takes one base width or size, not {request.bits or request.target_size}")
     prior = plan.builds[0]
     byte_limit = None
     if request.target_size is not None:
-        byte_limit = parse_size(request.target_size) - overhead(prior, plan.side_files)
+        byte_limit = plan_request.sizes()[0].nbytes - overhead(prior, plan.side_files)
+        byte_limit += prior.tensor_bytes - prior.loaded_bytes
 
     dtype = dtype_for(request.scheme, request.dtype, pick_device(request.device))
     runner = Runner(plan.layout, request.device, dtype)

@@ -8,6 +8,7 @@ from .manifest import Manifest, read_manifest, refuse_newer_format
 EVALUATION = "orcasaq-eval.json"
 EVALUATION_PLOT = "orcasaq-eval.png"
 FORMAT = 2
+COLLAPSED_KL = 1.0  # There perplexity has more than doubled, and about half of the likeliest tokens are others.
 
 Interval = list[float] | None  # The two ends at 95%, or None if the text was too short to tell.
 
@@ -34,6 +35,10 @@ class Evaluation(Record):
     kl_p99_interval: Interval
     top1: float
     top1_interval: Interval
+
+    @property
+    def has_collapsed(self) -> bool:
+        return not self.kl_mean <= COLLAPSED_KL  # Written so that NaN counts.
 
 
 def is_chance(perplexity: float, vocabulary_size: int) -> bool:

@@ -10,7 +10,7 @@ from ..documents import Record, json_bytes, parse_json, validate
 from ..errors import OrcaError
 from ..results import BuildSummary
 from ..rounding.methods import Rounding
-from .naming import build_label, build_name
+from .naming import build_label, width_name
 
 MANIFEST = "orcasaq.json"
 FORMAT = 2
@@ -45,14 +45,17 @@ class Settings(Record):
     rounding: Rounding
     calibration: CalibrationText | None
     family: dict[str, Any] | None  # None for the built-in one.
+    target: str | None = None  # The build's name, if it was made for a Mac or a size.
+    dtype: str | None = None  # The 16-bit type, if one was asked for.
+    mtp: bool = True  # False if multi-token prediction layers were left out on request.
 
     @property
     def name(self) -> str:
-        return build_name(self.bits)
+        return self.target or width_name(self.bits)
 
     @property
     def label(self) -> str:
-        return build_label(self.bits)
+        return build_label(self.name)
 
 
 class RuntimeRecord(Record):
@@ -91,9 +94,11 @@ class Manifest(Settings):
 def read_manifest(folder: Path) -> Manifest | None:
     """None for a build that another tool made."""
     path = folder / MANIFEST
-    if not path.exists():
-        return None
-    document = parse_json(path.read_bytes(), path)
+    return parse_manifest(path.read_bytes(), path) if path.exists() else None
+
+
+def parse_manifest(data: bytes, path: Path | str) -> Manifest:
+    document = parse_json(data, path)
     refuse_newer_format(document, FORMAT, path)
     if document.get("crc32") != _own_crc(document):
         raise OrcaError(f"{path} is damaged or was edited: its own checksum is wrong")
@@ -104,7 +109,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     return manifest
 
 
-def refuse_newer_format(document: dict[str, Any], newest: int, path: Path) -> None:
+def refuse_newer_format(document: dict[str, Any], newest: int, path: Path | str) -> None:
     found = document.get("format")
     if type(found) is int and found > newest:
         raise OrcaError(f"{path} has format {found}; upgrade OrcaSAQ to read it")

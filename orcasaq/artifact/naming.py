@@ -1,4 +1,4 @@
-"""What builds are called, and finding them in a folder."""
+"""What builds and their modules are called, and finding builds in a folder."""
 
 import re
 from pathlib import Path
@@ -6,18 +6,34 @@ from pathlib import Path
 from ..errors import OrcaError
 
 CONFIG = "config.json"
-BUILD_NAME = re.compile(r"\dbit")
+BUILD_NAME = re.compile(r"\dbit|mac\d+|\d+(?:\.\d+)?(?:[KMGT]i?B|bytes)")
 JOURNAL = ".orcasaq-journal"  # Present for as long as a conversion is unfinished.
+_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?!lm_head)")
 
 
-def build_name(bits: int) -> str:
-    """A build's folder among several, the end of its repo's name, and its key in a journal."""
+def width_name(bits: int) -> str:
+    """A build's name is its folder among several, the end of its repo's name, and its key in a journal."""
     return f"{bits}bit"
 
 
-def build_label(bits: int) -> str:
-    """The same, for sentences, tables and the Hub's tags."""
-    return f"{bits}-bit"
+def mac_name(memory_gb: int) -> str:
+    return f"mac{memory_gb}"
+
+
+def build_label(name: str) -> str:
+    """The name, for sentences, tables and the Hub's tags."""
+    return re.sub(r"bit$", "-bit", name)
+
+
+def module_key(path: str) -> str:
+    """A module's path without the prefixes that differ from one tool to the next."""
+    return _LANGUAGE_MODEL.sub("model.", path).removeprefix("language_model.")
+
+
+def builds_in(folder: Path) -> list[Path]:
+    """Its subfolders that are named as builds are. Of one kind, the largest comes first."""
+    inside = [path for path in folder.iterdir() if BUILD_NAME.fullmatch(path.name) and path.is_dir()]
+    return sorted(inside, key=_by_kind_and_number, reverse=True)
 
 
 def find_builds(out: str | Path) -> list[Path]:
@@ -25,9 +41,14 @@ def find_builds(out: str | Path) -> list[Path]:
     folder = Path(out).expanduser()
     if not folder.is_dir():
         raise OrcaError(f"{out} is not a folder")
-    if (folder / JOURNAL).exists() or (folder.resolve().parent / JOURNAL).exists():
+    is_being_written = (folder.resolve().parent / JOURNAL).exists() and not (folder / CONFIG).exists()
+    if (folder / JOURNAL).exists() or is_being_written:
         raise OrcaError(f"{out} is unfinished: run the same convert command again to finish it")
-    inside = [path for path in folder.iterdir() if BUILD_NAME.fullmatch(path.name) and path.is_dir()]
-    if not inside or (folder / CONFIG).exists():
+    if (folder / CONFIG).exists():
         return [folder]
-    return sorted(inside, reverse=True)
+    return builds_in(folder) or [folder]
+
+
+def _by_kind_and_number(build: Path) -> tuple[str, float]:
+    before, number, after = re.split(r"([\d.]+)", build.name)
+    return before + after, float(number)

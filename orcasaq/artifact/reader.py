@@ -1,6 +1,5 @@
 """Reading any MLX build in terms of its source's tensors."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +15,7 @@ from ..formats.quant import GLOBAL_DIVISOR, GLOBAL_MULTIPLIER, Packed, Quant
 from ..formats.safetensors import Stored
 from ..planning.experts import ONE_EXPERT
 from ..planning.families.family import Family, find_family
-from ..planning.inventory import Inventory
+from ..planning.inventory import Choices, Inventory
 from ..planning.layout import Layout
 from ..planning.tensors import ModelTensor
 from ..planning.tracing import trace
@@ -28,14 +27,9 @@ from ..source.formulas import Formula
 from ..source.slabs import Slab
 from ..source.store import read_whole
 from .manifest import MANIFEST, Manifest, read_manifest, refuse_newer_format
+from .naming import module_key
 
 _COMPANIONS = (".scales", ".biases", f".{GLOBAL_MULTIPLIER}", f".{GLOBAL_DIVISOR}", ".global_scale")
-_LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?!lm_head)")
-
-
-def module_key(path: str) -> str:
-    """A module's path without the prefixes that differ from one tool to the next."""
-    return _LANGUAGE_MODEL.sub("model.", path).removeprefix("language_model.")
 
 
 def family_of(manifest: Manifest | None, model_type: str) -> Family:
@@ -85,8 +79,9 @@ class BuildReader:
         checkpoint = open_checkpoint(source, revision)
         if self.manifest is None:
             return find_layout(checkpoint, self.family)
+        choices = Choices(self.manifest.dtype, self.manifest.mtp)
         try:
-            return Layout(Inventory(checkpoint, self.family), self._trace)
+            return Layout(Inventory(checkpoint, self.family, choices), self._trace)
         except (KeyError, trace.Untraceable):
             raise OrcaError(f"{self.folder} was not made from this source, whose tensors are different ones") from None
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..errors import some
+from ..errors import size_text, some
 from . import options
-from .output import print_table, say, size
+from .output import print_table, say
 
 
 def audit(
@@ -72,4 +72,4 @@ def _print_findings(report: dict[str, Any]) -> None:
 
 
 def _policy_cells(row: dict[str, Any]) -> tuple[object, ...]:
-    return row["policy"], row["bits"], size(row["tensor_bytes"]), f"{row['kl']:.4f}"
+    return row["policy"], row["bits"], size_text(row["tensor_bytes"]), f"{row['kl']:.4f}"

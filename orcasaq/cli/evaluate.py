@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ..errors import size_text
 from . import options
-from .output import print_json, print_table, say, size
+from .output import print_json, print_table, say
 
 _HEADINGS = ("Build", "Size", "Perplexity", "Change", "Mean KL", "p99 KL", "Top-1 agreement")
 _FIGURES = {"perplexity_change": "+.1%", "kl_mean": ".4f", "kl_p99": ".3f", "top1": ".1%"}  # With their formats.
@@ -40,7 +41,7 @@ def evaluate(
 
 
 def _row(result: dict[str, Any]) -> list[str]:
-    cells = [result["build"], size(result["tensor_bytes"]), f"{result['perplexity']:.2f}"]
+    cells = [result["build"], size_text(result["tensor_bytes"]), f"{result['perplexity']:.2f}"]
     for key, form in _FIGURES.items():
         cell = f"{result[key]:{form}}"
         if interval := result[f"{key}_interval"]:

@@ -29,9 +29,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     if not console.is_terminal:
         console.width = 250
     console.print(table)
-
-
-def size(count: float) -> str:
-    from rich.filesize import decimal
-
-    return decimal(int(count), precision=2)

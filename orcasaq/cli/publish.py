@@ -3,8 +3,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ..errors import size_text
 from . import options
-from .output import print_json, print_table, say, size
+from .output import print_json, print_table, say
 
 if TYPE_CHECKING:
     from ..publishing.results import PublishedRepo
@@ -21,13 +22,18 @@ def publish(
     base_model: Annotated[
         str | None, Option(metavar="OWNER/NAME", help="The model that the card credits.  [default: a Hub source]")
     ] = None,
+    allow_collapsed: Annotated[
+        bool, Option("--allow-collapsed", help="Publish a build whose measured quality has collapsed.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Verify builds and upload them to the Hub with a model card. After an interruption, run it again."""
     from .. import api
     from ..publishing.results import Publication
 
-    result = api.publish(out, repo, dry_run=dry_run, public=public, layout=layout, base_model=base_model)
+    result = api.publish(
+        out, repo, dry_run=dry_run, public=public, layout=layout, base_model=base_model, allow_collapsed=allow_collapsed
+    )
     if as_json:
         print_json(result)
         return
@@ -43,7 +49,7 @@ def publish(
 
 def _print_planned(published: "PublishedRepo") -> None:
     say(f"Would publish {published.repo}: {_totals(published)}")
-    rows = [(name, size(count)) for name, count in published.files.items()]
+    rows = [(name, size_text(count)) for name, count in published.files.items()]
     print_table(("File", "Size"), rows)
 
 
@@ -57,4 +63,4 @@ def _print_uploaded(published: "PublishedRepo") -> None:
 def _totals(published: "PublishedRepo") -> str:
     visibility = "public" if published.public else "private"
     total_bytes = sum(published.files.values())
-    return f"{visibility}, {len(published.files):,} files, {size(total_bytes)}"
+    return f"{visibility}, {len(published.files):,} files, {size_text(total_bytes)}"

@@ -18,16 +18,20 @@ from .work import convert_chunk
 from .workers import Workers
 
 
-def write_builds(plan: Plan, out: Path, workers: Workers, calibrator: Calibrator | None, progress: bool) -> None:
-    """If it raises, what was done is kept for the next run."""
+def write_builds(
+    plan: Plan, out: Path, workers: Workers, calibrator: Calibrator | None, *, force: bool, progress: bool
+) -> dict[str, Path]:
+    """Returns each build's folder, by name. If it raises, what was done is kept for the next run."""
     if calibrator:
         plan = replace(plan, builds=tuple(build.calibrating(calibrator.tensors) for build in plan.builds))
     prepare_folder(out, plan.layout.source.store.folder)
     with closing(Journal(out)) as journal:
-        job = Job(plan, out.resolve(), journal, calibrator.text if calibrator else None, progress)
+        job = Job(plan, out.resolve(), journal, calibrator.text if calibrator else None, force=force, progress=progress)
+        folders = {name: out / folder.relative_to(job.out) for name, folder in job.all_folders.items()}
+        job.make_room()
         if not job.folders:
             journal.finish()
-            return
+            return folders
         outputs = outputs_by_tensor(job.folders)
         chunks = Chunks(plan.layout, outputs)
         kept = keep_earlier_chunks(job, chunks, workers, progress)
@@ -40,6 +44,7 @@ def write_builds(plan: Plan, out: Path, workers: Workers, calibrator: Calibrator
         if calibrator:
             write_calibrated(job, calibrator, outputs, source_checksum, progress)
         job.finish(source_checksum)
+    return folders
 
 
 def _convert_chunks(job: Job, chunks: Chunks, kept: dict[str, int], workers: Workers, progress: bool) -> None:

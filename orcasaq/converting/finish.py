@@ -25,6 +25,9 @@ def settings_of(build: Build, calibration: CalibrationText | None) -> Settings:
         rounding=build.rounding,
         calibration=calibration,
         family=None if is_usual else family.model_dump(mode="json", exclude_defaults=True),
+        target=build.target,
+        dtype=build.layout.inventory.choices.dtype,
+        mtp=build.layout.inventory.choices.mtp,
     )
 
 
@@ -46,7 +49,7 @@ def finish_build(
         runtime=plan.runtime,
         checked=list(plan.checked),
         dropped={reason: len(names) for reason, names in build.layout.dropped.items()},
-        summary=summarize_build(build),
+        summary=summarize_build(build, plan.cache),
         files=dict(sorted(files.items())),
         tensors={name: crc_text(written.crc(tensor)) for name, tensor in sorted(build.tensors.items())},
     )

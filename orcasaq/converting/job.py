@@ -12,7 +12,7 @@ from ..formats.checksums import Checksums
 from ..planning.plan import Build, Plan
 from ..verifying.identity import SourceIdentity, record_source
 from ..verifying.survey import Survey
-from . import destination
+from .destination import START_AGAIN, Destination, differences
 from .finish import finish_build, settings_of
 from .journal import Journal, Receipt
 from .writer import flush
@@ -23,11 +23,18 @@ COMMIT_SECONDS = 0.1  # Flushing often also keeps few pages dirty, which measure
 class Job:
     """Decides which builds are left to write, collects receipts, and finishes the builds that they cover.
 
-    Making one changes nothing in the folder. `begin` does.
+    Making one changes nothing in the folder. `make_room` and `begin` do.
     """
 
     def __init__(
-        self, plan: Plan, out: Path, journal: Journal, calibration: CalibrationText | None, progress: bool
+        self,
+        plan: Plan,
+        out: Path,
+        journal: Journal,
+        calibration: CalibrationText | None,
+        *,
+        force: bool,
+        progress: bool,
     ) -> None:
         self.plan = plan
         self.out = out
@@ -36,11 +43,15 @@ class Job:
         self._source = plan.layout.source
         self._file_stamps = self._source.file_stamps()
         self._settings = {build: settings_of(build, calibration) for build in plan.builds}
-        self.folders = self._folders_to_write(progress)
+        self.force = force
+        self._destination = Destination(plan, out, force, SourceIdentity(plan.layout, progress))
+        self._is_other_job = self._take_over_earlier_job()
+        self.all_folders = self._destination.build_folders()
+        self.folders = self._folders_to_write()
         self._written = {build.name: Checksums() for build in self.folders}
         self._uncommitted: list[Receipt] = []
         self._last_commit = time.monotonic()
-        destination.refuse_full_disk(plan, self.folders, out)
+        self._destination.refuse_full_disk(self.folders)
 
     @property
     def source_was_renamed(self) -> bool:
@@ -52,10 +63,16 @@ class Job:
         revision = self._source.streamed_revision
         return revision is not None and self._earlier("streamed_revision") == revision
 
+    def make_room(self) -> None:
+        """Delete what `--force` replaces. Every check that could refuse the job has passed by now."""
+        self._destination.delete_replaced()
+        if self._is_other_job:
+            self.journal.forget()
+
     def begin(self) -> None:
         is_first_run = self.journal.job is None
         description = self._description()
-        description["writing"] = [build.name for build in self.folders]
+        description["writing"] = [str(folder.relative_to(self.out)) for folder in self.folders.values()]
         description["source_name"] = self._source.store.name
         if is_first_run or self.source_is_unchanged:
             description["streamed_revision"] = self._source.streamed_revision
@@ -113,43 +130,48 @@ class Job:
     def _description(self) -> dict[str, Any]:
         """What a later run must agree with. The source's weights are compared chunk by chunk."""
         return {
-            "builds": [settings.model_dump() for settings in self._settings.values()],
+            "builds": {build.name: settings.model_dump() for build, settings in self._settings.items()},
             "source": digest([self._source.config, self._source.outline]),
             "layout": digest(
-                [list(build.tensors.values()) for build in sorted(self.plan.builds, key=attrgetter("bits"))]
+                [list(build.tensors.values()) for build in sorted(self.plan.builds, key=attrgetter("name"))]
             ),
         }
 
-    def _folders_to_write(self, progress: bool) -> dict[Build, Path]:
-        if self.journal.job:
-            self._refuse_other_job(self.journal.job)
-        else:
-            destination.refuse_other_contents(self.plan, self.out)
-        identity = SourceIdentity(self.plan.layout, progress)
-        all_folders = destination.build_folders(self.plan, self.out)
+    def _take_over_earlier_job(self) -> bool:
+        """Whether the folder holds another job, which is to be replaced."""
+        begun = self.journal.job
+        if begun is None:
+            return False
+        folders = [self.out / name for name in begun.get("writing", ())]
+        difference = self._difference_from(begun)
+        if difference and not self.force:
+            self.refuse_as_other(difference)
+        self._destination.claim_unfinished(folders, keep=difference is None)
+        return difference is not None
+
+    def _folders_to_write(self) -> dict[Build, Path]:
+        self._destination.refuse_other_contents()
         to_write = {}
         for build in self.plan.builds:
-            folder = all_folders[build.name]
-            if destination.is_finished(folder):
-                destination.refuse_other_build(folder, self.plan, self._settings[build], identity)
-                continue
-            if build.name not in (self._earlier("writing") or ()):
-                destination.refuse_unless_empty(folder)
-            to_write[build] = folder
+            folder = self.all_folders[build.name]
+            if self._destination.needs_writing(folder, self._settings[build]):
+                to_write[build] = folder
         return to_write
 
-    def _refuse_other_job(self, begun: dict[str, Any]) -> None:
+    def _difference_from(self, begun: dict[str, Any]) -> str | None:
         wanted = self._description()
-        begun_by_width = {settings["bits"]: settings for settings in begun["builds"]}
-        if set(begun_by_width) != {build.bits for build in self.plan.builds}:
-            self.refuse_as_other("set of widths")
-        for settings in wanted["builds"]:
-            if changed := destination.differences(begun_by_width[settings["bits"]], settings):
-                self.refuse_as_other(some(changed))
+        if not isinstance(begun["builds"], dict):
+            return "OrcaSAQ version"
+        if begun["builds"].keys() != wanted["builds"].keys():
+            return "set of widths"
+        for name, settings in wanted["builds"].items():
+            if changed := differences(begun["builds"][name], settings):
+                return some(changed)
         if begun.get("source") != wanted["source"]:
-            self.refuse_as_other("source")
+            return "source"
         if begun.get("layout") != wanted["layout"]:
-            self.refuse_as_other("layout, as another version of the runtime may give")
+            return "layout, as another version of the runtime may give"
+        return None
 
     def refuse_as_other(self, difference: str) -> None:
-        raise OrcaError(f"{self.out} holds an unfinished job with a different {difference}. {destination.START_AGAIN}")
+        raise OrcaError(f"{self.out} holds an unfinished job with a different {difference}. {START_AGAIN}")

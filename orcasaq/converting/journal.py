@@ -60,6 +60,12 @@ class Journal:
     def record(self, receipts: Iterable[Receipt]) -> None:
         self._append(b"".join(_receipt_format().dump_json(receipt) + b"\n" for receipt in receipts))
 
+    def forget(self) -> None:
+        """As if no job had begun."""
+        self._file.truncate(0)
+        self.job = None
+        self._earlier = {}
+
     def finish(self) -> None:
         self.job = None
 

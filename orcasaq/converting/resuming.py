@@ -53,7 +53,7 @@ def keep_earlier_chunks(job: Job, chunks: Chunks, workers: Workers, progress: bo
     findings = workers.map(partial(_examine, source.store), _claims(job, chunks))
     with closing(findings), progress_bar("Checking earlier work", source.nbytes, progress) as bar:
         for receipt, finding in findings:
-            if finding is _Finding.SOURCE_CHANGED and job.source_was_renamed:
+            if finding is _Finding.SOURCE_CHANGED and job.source_was_renamed and not job.force:
                 job.refuse_as_other("source")
             if finding is _Finding.STANDS:
                 job.count(receipt)

@@ -97,7 +97,7 @@ def _write_copy(writer: Writer, loaded: _Loaded, action: Copy, outputs: list[Out
 def _write_repacked(writer: Writer, loaded: _Loaded, action: Repack, outputs: list[Output]) -> None:
     slab, row, _, _ = loaded.piece
     assert isinstance(slab, Slab)
-    arrays = repack_slab(slab, loaded.read, action.quant).as_stored(action.dtype)
+    arrays = repack_slab(slab, loaded.read, action).as_stored(action.dtype)
     codes_are_unchanged = slab.is_all_of_its_span and slab.weight.dtype != "I8"
     for output in outputs:
         writer.write(output, row, arrays, loaded.span_crc if codes_are_unchanged else None)

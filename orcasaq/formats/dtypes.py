@@ -22,6 +22,7 @@ DTYPES: dict[str, np.dtype] = {
 }
 FP8 = ("F8_E4M3", "F8_E5M2")
 FLOATS = ("BF16", "F16", "F32")
+DTYPE_NAMES = {"F16": "float16", "BF16": "bfloat16"}  # In configs and on the command line.
 
 # The bits of infinity. Those of every NaN are larger, leaving the sign aside.
 _INFINITY = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}

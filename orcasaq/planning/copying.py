@@ -35,7 +35,8 @@ def _for_part(layout: Layout, part: Slab) -> Repack | str | None:
         return None
     if not part.has_whole_rows or quant.fitted_to(len(part.columns)) != quant:
         return "the runtime needs its groups to run another way"
-    if quant.is_affine and scales.tensors[0].dtype != layout.dtype:
+    # F16 holds any sound BF16 scale: exactly, or to within 2**-25 if it is under 2**-17.
+    if quant.is_affine and scales.tensors[0].dtype not in (layout.dtype, "BF16"):
         return f"its scales are {scales.tensors[0].dtype}, and the build's are {layout.dtype}"
     if not isinstance(scales, TwoLevelScales):
         return Repack(quant, layout.dtype)

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..documents import without_keys
 from ..errors import OrcaError
+from ..formats.dtypes import DTYPE_NAMES
 from ..source.checkpoint import Checkpoint
 from ..source.encodings.registry import read_weights
 from ..source.encodings.weight import Hints, Weight
@@ -21,12 +22,20 @@ _MTP = re.compile(r"(^|\.)mtp(_layers)?\.")
 _NOT_FOR_THE_RUNTIME = ("quantization_config", "quantization", "_name_or_path", "name_or_path")
 
 
+class Choices(NamedTuple):
+    """What a user may decide for all of a layout's builds."""
+
+    dtype: str | None = None  # The 16-bit type, if it isn't left to the release.
+    mtp: bool = True  # Whether multi-token prediction layers stay, in a family that keeps them.
+
+
 class Inventory:
     """What is known of a release before its tensors are arranged, by a trace or by rules."""
 
-    def __init__(self, source: Checkpoint, family: Family) -> None:
+    def __init__(self, source: Checkpoint, family: Family, choices: Choices) -> None:
         self.source = source
         self.family = family
+        self.choices = choices
         self._depth = source.depth
         self._try_users_patterns()
         contents = read_weights(source, Hints(family.per_head_kv_scales, family.sharded_qkv))
@@ -68,7 +77,7 @@ class Inventory:
         return "mtp" in name and bool(_MTP.search(name))
 
     def runtime_config(self) -> dict[str, Any]:
-        """A build's config.json, but for its quantization."""
+        """The release's config.json, as the runtime needs it."""
         config = without_local_paths(without_keys(self.source.config, *_NOT_FOR_THE_RUNTIME))
         for section in ("text_config", "vision_config", "audio_config"):
             if section in config and config[section] is None:  # mlx-vlm takes a missing section for an empty one.
@@ -86,6 +95,17 @@ class Inventory:
         config["model_type"] = self.family.runtime_model_type or config["model_type"]
         return config
 
+    def build_config(self) -> dict[str, Any]:
+        """The same, naming the 16-bit type that was asked for. A trace sees the release's own."""
+        config = self.runtime_config()
+        if self.choices.dtype is None:
+            return config
+        sections = [config, *(value for value in config.values() if isinstance(value, dict))]
+        for section in sections:
+            for key in section.keys() & {"dtype", "torch_dtype"}:
+                section[key] = DTYPE_NAMES[self.choices.dtype]
+        return config
+
     def _try_users_patterns(self) -> None:
         if self.family.built_in or self.family == Family():
             return
@@ -93,7 +113,7 @@ class Inventory:
             raise OrcaError(f"the family file: {fault}")
 
     def _reason_to_drop(self, name: str) -> str | None:
-        if not self.family.keep_mtp and self.is_mtp(name):
+        if not (self.family.keep_mtp and self.choices.mtp) and self.is_mtp(name):
             return "multi-token prediction layers, which the runtime doesn't load"
         if name.endswith(("rotary_emb.inv_freq", "embeddings.position_ids")):
             return "tables of positions, which the runtime computes"

@@ -6,6 +6,7 @@ from functools import cached_property
 from ..errors import OrcaError
 from .float_types import FloatTypes
 from .inventory import Inventory
+from .roles import LINEAR_ROLES
 from .rules import arrange_by_rules
 from .tensors import ModelTensor
 from .tracing.arranging import arrange, by_source
@@ -32,7 +33,7 @@ class Layout:
         self.tensors = sorted(self._forms, key=in_model_order)
         self._refuse_missing_layer()
         self.is_encoded = any(tensor.is_encoded for tensor in self.tensors)
-        self.float_types = FloatTypes(self.forms if trace else self.tensors)
+        self.float_types = FloatTypes(self.forms if trace else self.tensors, inventory.choices.dtype)
 
     @property
     def dtype(self) -> str:
@@ -49,6 +50,26 @@ class Layout:
         return self.inventory.tied
 
     @cached_property
+    def depth(self) -> int:
+        """Multi-token prediction layers don't count."""
+        return self.source.depth or 1 + max(tensor.layer or 0 for tensor in self.tensors)
+
+    @cached_property
+    def is_moe(self) -> bool:
+        return any(tensor.role == "routed" for tensor in self.tensors)
+
+    @cached_property
+    def head(self) -> ModelTensor | None:
+        """The matrix that gives the logits. Where the two are tied, that is the token embedding."""
+        outer = [tensor for tensor in self.forms if tensor.is_matrix and tensor.layer is None]
+        outer = [tensor for tensor in outer if not self.is_mtp(tensor.name)]
+        heads = [tensor for tensor in outer if tensor.role == "head"]
+        # Tables of positions have fewer rows, and tables with a slice for each layer have more columns.
+        candidates = heads or [tensor for tensor in outer if tensor.role == "embedding"]
+        hidden_size = self.source.setting("hidden_size")
+        return max(candidates, key=lambda tensor: (tensor.shape[-1] == hidden_size, tensor.shape[0]), default=None)
+
+    @cached_property
     def forms(self) -> list[ModelTensor]:
         forms: dict[ModelTensor, None] = {}
         for its_forms in self._forms.values():
@@ -61,6 +82,13 @@ class Layout:
 
     def is_mtp(self, name: str) -> bool:
         return self.inventory.is_mtp(name)
+
+    def is_marked(self, tensor: ModelTensor) -> bool:
+        """Whether a policy quantizes it with no rule that says so."""
+        if self.is_encoded:
+            return tensor.is_encoded
+        is_lookup_table = tensor.role == "embedding" and tensor.layer is not None  # N-gram tables rival the experts.
+        return tensor.role in LINEAR_ROLES or is_lookup_table
 
     def is_zero_centered(self, norm: str) -> bool:
         """Whether the release stores this norm's gain minus 1."""

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 
+from .layout import Layout
 from .policy import Rule, layer_range
 from .tensors import ModelTensor
 
@@ -19,12 +20,15 @@ _GRAM = 4  # Globs are looked up by runs of this many plain characters.
 class TensorIndex:
     """A model's tensors, by each thing that a rule can select on."""
 
-    def __init__(self, tensors: Iterable[ModelTensor]) -> None:
+    def __init__(self, tensors: Iterable[ModelTensor], layout: Layout) -> None:
         self._all = set(tensors)
+        self._depth = layout.depth
         self._by_kind: dict[tuple[str, str | None], Tensors] = defaultdict(set)
         self._by_layer: dict[int, Tensors] = defaultdict(set)
         for tensor in self._all:
             self._by_kind[tensor.role, tensor.projection].add(tensor)
+            if tensor is layout.head:  # It may be an embedding too.
+                self._by_kind["head", None].add(tensor)
             if tensor.layer is not None:
                 self._by_layer[tensor.layer].add(tensor)
         self._layers = sorted(self._by_layer)
@@ -42,7 +46,7 @@ class TensorIndex:
         return set.intersection(*sorted(selected, key=len))
 
     def in_layers(self, text: str) -> Tensors:
-        wanted = layer_range(text)
+        wanted = layer_range(text, self._depth)
         first = bisect_left(self._layers, wanted.start)
         stop = bisect_left(self._layers, wanted.stop)
         return _union([self._by_layer[layer] for layer in self._layers[first:stop]])

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from ..artifact.manifest import RuntimeRecord
-from ..artifact.naming import build_name
+from ..artifact.naming import width_name
 from ..formats.safetensors import Shard, Stored, TensorSpec
 from ..rounding.methods import Quantize, Rounding
 from ..source.checkpoint import SINGLE_SHARD
+from .cache import Cache
 from .entries import Entry
 from .layout import Layout
 from .overrides import quantization_section
@@ -28,6 +29,7 @@ class Build:
     policy: Policy
     bits: int  # The base width.
     entries: tuple[Entry, ...]
+    target: str | None = None  # Its name, if it was made for a Mac or a size.
 
     @classmethod
     def at(cls, selection: Selection, bits: int, rounding: Rounding) -> "Build":
@@ -35,7 +37,7 @@ class Build:
 
     @property
     def name(self) -> str:
-        return build_name(self.bits)
+        return self.target or width_name(self.bits)
 
     @property
     def rounding(self) -> Rounding:
@@ -57,13 +59,22 @@ class Build:
         return sum(entry.nbytes for entry in self.entries)
 
     @cached_property
+    def loaded(self) -> list[Entry]:
+        """What the runtime holds in memory."""
+        return [entry for entry in self.entries if not self.layout.is_mtp(entry.tensor.name)]
+
+    @cached_property
+    def loaded_bytes(self) -> int:
+        return sum(entry.nbytes for entry in self.loaded)
+
+    @cached_property
     def quantization(self) -> dict[str, Any]:
         return quantization_section(self.layout, self.policy.default(self.bits), self.entries)
 
     @cached_property
     def config(self) -> dict[str, Any]:
         quantization = {"quantization": self.quantization, "quantization_config": self.quantization}
-        return self.layout.inventory.runtime_config() | quantization
+        return self.layout.inventory.build_config() | quantization
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -114,7 +125,11 @@ class Plan:
     builds: tuple[Build, ...]
     side_files: dict[str, bytes]
     license: dict[str, str]  # The fields of the source's card.
+    cache: Cache
     notes: tuple[str, ...]
-    warnings: tuple[str, ...]  # Reasons why the builds may not run. They are shown again when a conversion ends.
+    warnings: tuple[
+        str, ...
+    ]  # Reasons why the builds may not run, or be poor. They are shown again when a conversion ends.
+    alternatives: tuple[Build, ...] = ()  # For comparison only: what another policy would give.
     runtime: str | None = None  # The one that was seen to load the builds.
     checked: tuple[RuntimeRecord, ...] = ()

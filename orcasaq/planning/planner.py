@@ -1,67 +1,72 @@
 """From a user's arguments to a plan."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
-from ..errors import OrcaError, some
-from ..formats.quant import BITS
-from ..rounding.methods import Repack, Rounding
+from ..errors import OrcaError
 from ..runtimes.check import UNCHECKED, check_planned
 from ..source.checkpoint import open_checkpoint
-from ..source.side_files import has_tokenizer, read_license, read_side_files
-from ..source.stop_tokens import stop_token_note
+from ..source.side_files import read_license, read_side_files
+from .borrowing import Borrowed
+from .cache import find_cache
+from .choosing import BALANCED, PUBLISHED, base_widths, choose_policy, read_given_policy, with_options
 from .families.family import find_family
 from .layout import Layout
 from .plan import Build, Plan
-from .policy import Policy, load_policy
+from .policy import load_policy
+from .remarks import notes_on_memory, notes_on_release, warnings_about
+from .request import Request
 from .selection import Selection
-from .sizing import fit_to_size, parse_size
+from .sizing import Sizer
+from .targets import fit_targets
 from .tensors import ModelTensor
 from .tracing.trace import LAYOUT
 from .tracing.tracer import find_layout
 
-DEFAULT_BITS = 4
-# The built-in policies leave these float by design, and in a small model they can be most of it.
+# Some built-in policies leave these float by design, and in a small model they can be most of it.
 _FLOAT_BY_DESIGN = ("embedding", "head", "vision")
 
 
-def make_plan(
-    source: str | Path,
-    bits: int | str | Iterable[int] | None = None,
-    policy: str | Path | Policy | None = None,
-    rounding: Rounding = Rounding.SEARCH,
-    *,
-    target_size: str | int | None = None,
-    family: str | Path | None = None,
-    revision: str | None = None,
-) -> Plan:
-    """The arguments are those of `orcasaq.convert`. No entry is calibrated until a calibrator says which can be."""
-    if target_size is not None and bits is not None:
-        raise OrcaError("give either bits or a target size, not both")
-    chosen = load_policy(policy or ("orcasaq" if target_size is None else "always-on"))
-    bases = _base_widths(bits, chosen)
-    size_limit = None if target_size is None else parse_size(target_size)
+def make_plan(request: Request) -> Plan:
+    """No entry is calibrated until a calibrator says which can be."""
+    macs = request.macs()
+    sizes = request.sizes()
+    context = request.context_tokens()
+    choices = request.choices()
+    given = read_given_policy(request)
 
-    checkpoint = open_checkpoint(source, revision)
-    layout = find_layout(checkpoint, find_family(checkpoint.config["model_type"], family))
-    selection = Selection(layout, chosen)
+    checkpoint = open_checkpoint(request.source, request.revision)
+    layout = find_layout(checkpoint, find_family(checkpoint.config["model_type"], request.family), choices)
     side_files = read_side_files(checkpoint)
     if layout.trace:
         side_files[LAYOUT] = layout.trace.to_bytes()
-    if size_limit is None:
-        builds = [Build.at(selection, base, rounding.without_data) for base in bases]
-    else:
-        builds = [fit_to_size(selection, rounding.without_data, size_limit, side_files)]
-    _refuse_mostly_float(builds[0], selection)
+    chosen = Borrowed(given) if given else choose_policy(request, layout)
+    selection = Selection(layout, with_options(chosen.policy, request))
+    cache = find_cache(layout, context)
+    rounding = request.rounding.without_data
+    notes = [*notes_on_release(layout, side_files, described_by_user=request.family is not None), *chosen.notes]
 
-    warnings = list(filter(None, map(_misleading_name, builds)))
-    if not has_tokenizer(side_files):
-        warnings.append("The source has no tokenizer files, so its builds can't generate text or be published.")
-    if layout.trace and layout.inventory.has_tower and layout.runtime != "mlx-vlm" and layout.why_not_traced:
-        warnings.append(f"The builds have no vision tower, which needs mlx-vlm. {layout.why_not_traced}.")
-    notes = _notes(layout, side_files, described_by_user=family is not None)
-    return Plan(layout, tuple(builds), side_files, read_license(checkpoint.store), tuple(notes), tuple(warnings))
+    if request.is_sized:
+        sizer = Sizer(selection, rounding)
+        _refuse_mostly_float(sizer.ladder[0], selection)
+        sized = fit_targets(sizer, macs, sizes, cache, side_files)
+        builds = sized.builds
+        notes += sized.notes
+    else:
+        builds = [Build.at(selection, base, rounding) for base in base_widths(request, selection.policy, chosen.bits)]
+        _refuse_mostly_float(builds[0], selection)
+    notes += notes_on_memory(builds, cache)
+    warnings = warnings_about(builds, side_files, is_calibrated=request.rounding.needs_data)
+    license_fields = read_license(checkpoint.store)
+    return Plan(layout, tuple(builds), side_files, license_fields, cache, tuple(notes), tuple(warnings))
+
+
+def with_alternatives(plan: Plan, request: Request) -> Plan:
+    """Where the published method is used only because it is the default, what `balanced` would give as well."""
+    if request.policy is not None or plan.builds[0].policy.name != PUBLISHED:
+        return plan
+    selection = Selection(plan.layout, with_options(load_policy(BALANCED), request))
+    alternatives = [Build.at(selection, build.bits, request.rounding.without_data) for build in plan.builds]
+    return replace(plan, alternatives=tuple(alternatives))
 
 
 def with_loading_checked(plan: Plan, runtime_check: bool) -> Plan:
@@ -77,24 +82,6 @@ def with_loading_checked(plan: Plan, runtime_check: bool) -> Plan:
     if loading.runtime is None:
         return replace(plan, warnings=(*plan.warnings, loading.note))
     return replace(plan, notes=(*plan.notes, loading.note), runtime=loading.runtime, checked=tuple(loading.checked))
-
-
-def _base_widths(bits: int | str | Iterable[int] | None, policy: Policy) -> list[int]:
-    if bits is None:
-        return [policy.base_bits or DEFAULT_BITS]
-    if isinstance(bits, str):
-        given = bits.replace(",", " ").split()
-    elif isinstance(bits, Iterable):
-        given = list(map(str, bits))
-    else:
-        given = [str(bits)]
-    allowed = list(map(str, BITS))
-    if not given or not set(given).issubset(allowed):
-        raise OrcaError(f"bits must be one or more of {', '.join(allowed)}, not {bits!r}")
-    bases = list(dict.fromkeys(map(int, given)))
-    if policy.base_bits and bases != [policy.base_bits]:
-        raise OrcaError(f"policy {policy.name} fixes its base width at {policy.base_bits} bits, so leave out --bits")
-    return bases
 
 
 def _refuse_mostly_float(build: Build, selection: Selection) -> None:
@@ -120,16 +107,6 @@ def _refuse_mostly_float(build: Build, selection: Selection) -> None:
     )
 
 
-def _misleading_name(build: Build) -> str | None:
-    packed = [entry for entry in build.entries if entry.quant]
-    if not all(isinstance(entry.action, Repack) for entry in packed):
-        return None
-    widest = max(entry.quant.bits for entry in packed if entry.quant)
-    if widest >= build.bits:
-        return None
-    return f"The {build.name} build holds only the source's {widest}-bit weights, as --bits {widest} would."
-
-
 def _why_not_traced(layout: Layout) -> str:
     if layout.trace or not layout.why_not_traced:
         return ""
@@ -139,24 +116,3 @@ def _why_not_traced(layout: Layout) -> str:
 def _looks_like_experts(tensor: ModelTensor, layout: Layout) -> bool:
     is_stack = len(tensor.shape) == 3 and min(tensor.shape[1:]) >= 32
     return is_stack and tensor.shape[0] == layout.source.expert_count and tensor.role in ("other", "dense")
-
-
-def _notes(layout: Layout, side_files: dict[str, bytes], described_by_user: bool) -> list[str]:
-    notes = []
-    if not layout.is_encoded:
-        notes.append("Nothing in the source is quantized, so attention and MLP matrices were selected by role.")
-    if not (layout.trace or described_by_user or layout.family.built_in):
-        notes.append(f"No runtime or family describes {layout.source.config['model_type']}, so generic rules apply.")
-    if disagreement := stop_token_note(layout.source, side_files):
-        notes.append(disagreement)
-    if layout.family.note:
-        notes.append(layout.family.note)
-    if layout.inventory.has_own_head and layout.source.text_config.get("tie_word_embeddings"):
-        notes.append("config.json says tied, but the stored lm_head differs. It is kept, as transformers keeps it.")
-    if layout.trace:
-        notes.append(f"The layout was traced from {layout.runtime}.")
-    elif layout.why_not_traced and layout.family.built_in:
-        notes.append(f"The layout follows the family's rules, as it couldn't be traced ({layout.why_not_traced}).")
-    for reason, names in layout.dropped.items():
-        notes.append(f"Dropped {some(names, 1)}: {reason}.")
-    return notes

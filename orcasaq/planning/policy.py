@@ -1,22 +1,22 @@
 """Policy files: which tensors are quantized, and at what width. docs/policies.md has each key."""
 
 import re
-from collections import defaultdict
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from ..documents import Strict, read_yaml
+from ..documents import Strict, read_yaml, yaml_text
 from ..errors import OrcaError
-from ..formats.quant import BITS, FLOAT_MODES, Quant
+from ..formats.quant import AFFINE, BITS, FLOAT_MODES, Quant
 from .roles import Projection, Role
-from .tensors import ModelTensor
 
 DEFAULT_GROUP_SIZE = 64
 _BUILT_IN = Path(__file__).parent.parent / "policies"
 _SELECTORS = ("role", "projection", "layers", "pattern")
+_LAYER_RANGE = re.compile(r"(?P<first>-?\d{1,9})(-(?P<last>-?\d{1,9}))?")
+MAX_EXTENDS = 10
 
 
 def _number(value: Any) -> Any:
@@ -29,11 +29,13 @@ def _listed(value: Any) -> Any:
 
 Bits = Annotated[Literal[2, 3, 4, 5, 6, 8], BeforeValidator(_number)]
 GroupSize = Annotated[Literal[32, 64, 128], BeforeValidator(_number)]
+Mode = Literal["affine", "mxfp4", "nvfp4", "mxfp8"]
 
 
 class Rule(Strict):
     """Settings for the matrices that meet all of its selectors."""
 
+    when: Literal["moe", "dense"] | None = None  # The kind of model that the rule is for.
     role: Annotated[tuple[Role, ...], BeforeValidator(_listed)] = ()
     projection: Annotated[tuple[Projection, ...], BeforeValidator(_listed)] = ()
     layers: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
@@ -41,9 +43,10 @@ class Rule(Strict):
     offset: Annotated[int, Field(ge=-6, le=6)] | None = None
     bits: Bits | None = None
     group_size: GroupSize | None = None
-    mode: Literal["affine", "mxfp4", "nvfp4", "mxfp8"] | None = None
+    mode: Mode | None = None
     keep_float: bool = False
     include_float: bool = False
+    flexible: bool = False  # A sized build may give them any width and group size.
 
     @property
     def sets_bits(self) -> bool:
@@ -60,11 +63,11 @@ class Rule(Strict):
         ranges = []
         for item in _listed(value):
             if type(item) not in (int, str):
-                raise ValueError("write layers as 3, 0-3 or a list of those")
+                raise ValueError("write layers as 3, 0-3, -1 or a list of those")
             ranges += str(item).replace(" ", "").split(",")
         for text in ranges:
-            if not re.fullmatch(r"\d+(-\d+)?", text) or not layer_range(text):
-                raise ValueError(f"{text!r} is not a layer such as 3 or a range such as 0-3")
+            if not _LAYER_RANGE.fullmatch(text) or not layer_range(text, depth=10**10):
+                raise ValueError(f"{text!r} is not a layer such as 3 or -1, or a range such as 0-3 or -4--1")
         return ranges
 
     @model_validator(mode="after")
@@ -79,8 +82,10 @@ class Rule(Strict):
             given = Quant(self.bits or fixed.bits, self.group_size or fixed.group_size, self.mode)
             if self.offset is not None or given != fixed:
                 raise ValueError(f"{self.mode} always has {fixed.bits} bits in groups of {fixed.group_size}")
-        if not (any(choices) or self.mode or self.group_size or self.include_float):
-            raise ValueError("it sets nothing: give offset, bits, mode, group_size, keep_float or include_float")
+        if not (any(choices) or self.mode or self.group_size or self.include_float or self.flexible):
+            raise ValueError(
+                "it sets nothing: give offset, bits, mode, group_size, keep_float, include_float or flexible"
+            )
         for key in _SELECTORS:
             if key in self.model_fields_set and not getattr(self, key):
                 raise ValueError(f"{key} is an empty list")
@@ -102,7 +107,9 @@ class Policy(Strict):
     format: Annotated[Literal[1], BeforeValidator(_number)] = 1
     name: str = "custom"
     description: str = ""
+    extends: str | None = None  # None once it is loaded, when it holds that policy's rules too.
     base_bits: Bits | None = None
+    mode: Mode = "affine"  # For the matrices that get this mode's width.
     group_size: dict[Bits, GroupSize] = {}
     rules: Annotated[tuple[Rule, ...], BeforeValidator(lambda rules: rules or ())] = ()
 
@@ -113,28 +120,35 @@ class Policy(Strict):
 
     def default(self, base: int) -> Quant:
         """For a matrix that no rule speaks of."""
+        return self.in_mode(Quant(base, self.group_size_at(base)))
+
+    def group_size_at(self, base: int) -> int:
         for bits, group_size in self.group_size.items():
             if bits == base:
-                return Quant(base, group_size)
-        return Quant(base, DEFAULT_GROUP_SIZE)
+                return group_size
+        return DEFAULT_GROUP_SIZE
 
-    def with_quants(self, quants: dict[ModelTensor, Quant], base: int, name: str, description: str) -> "Policy":
-        """This policy at one base, with these tensors fixed at other widths."""
-        paths: dict[Quant, list[str]] = defaultdict(list)
-        for tensor, quant in quants.items():
-            paths[quant].append(tensor.path)
-        rules = list(self.rules)
-        for quant in sorted(paths):
-            settings = quant.config_entry() if quant.is_affine else {"mode": quant.mode}
-            rules.append(Rule.model_validate({"pattern": paths[quant], **settings}))
-        changes = {"name": name, "description": description, "base_bits": base, "rules": tuple(rules)}
-        return self.model_copy(update=changes)
+    def in_mode(self, affine: Quant) -> Quant:
+        if self.mode != AFFINE and affine.bits == FLOAT_MODES[self.mode].bits:
+            return Quant.of_mode(self.mode)
+        return affine
+
+    def extended_by(self, child: "Policy") -> "Policy":
+        """The child, with this policy's rules before its own, and this policy's settings where it gives none."""
+        inherited = {
+            "extends": None,
+            "base_bits": child.base_bits or self.base_bits,
+            "mode": child.mode if "mode" in child.model_fields_set else self.mode,
+            "group_size": self.group_size | child.group_size,
+            "rules": self.rules + child.rules,
+        }
+        return child.model_copy(update=inherited)
 
     def document(self) -> dict[str, Any]:
         return {"format": self.format, "name": self.name} | self.model_dump(mode="json", exclude_defaults=True)
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.document(), sort_keys=False)
+        return yaml_text(self.document())
 
 
 def built_in_policies() -> dict[str, Path]:
@@ -142,16 +156,40 @@ def built_in_policies() -> dict[str, Path]:
 
 
 def load_policy(policy: str | Path | Policy) -> Policy:
-    """By the name of a built-in one, or from a file."""
-    if isinstance(policy, Policy):
-        return policy
+    """By the name of a built-in one, or from a file. It comes with the rules of those that it extends."""
+    folder = Path()
+    if not isinstance(policy, Policy):
+        path = _find(policy, folder)
+        policy = read_yaml(path, Policy)
+        folder = path.parent
+    lineage = [policy]
+    while lineage[0].extends is not None:
+        if len(lineage) > MAX_EXTENDS:
+            raise OrcaError(f"policy {policy.name} extends itself, or more than {MAX_EXTENDS} others in a row")
+        path = _find(lineage[0].extends, folder)
+        lineage.insert(0, read_yaml(path, Policy))
+        folder = path.parent
+    return reduce(Policy.extended_by, lineage)
+
+
+def _find(policy: str | Path, folder: Path) -> Path:
     built_in = built_in_policies()
-    path = built_in[policy] if isinstance(policy, str) and policy in built_in else Path(policy).expanduser()
+    if isinstance(policy, str) and policy in built_in:
+        return built_in[policy]
+    path = folder / Path(policy).expanduser()
     if not path.exists() or path.is_dir():
-        raise OrcaError(f"policy {policy} is neither a file nor one of {', '.join(built_in)}")
-    return read_yaml(path, Policy)
+        raise OrcaError(f"policy {path} is neither a file nor one of {', '.join(built_in)}")
+    return path
 
 
-def layer_range(text: str) -> range:
-    first, _, last = text.partition("-")
-    return range(int(first), int(last or first) + 1)
+def layer_range(text: str, depth: int) -> range:
+    """Both ends are included. Negative numbers count back from the model's last layer, which is -1."""
+    match = _LAYER_RANGE.fullmatch(text)
+    assert match
+    first = int(match["first"])
+    last = int(match["last"] or first)
+    if first < 0:
+        first += depth
+    if last < 0:
+        last += depth
+    return range(first, last + 1)

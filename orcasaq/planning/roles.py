@@ -33,6 +33,8 @@ _ROLES: tuple[tuple[Role, str], ...] = (
     ("attention", r"\.(\w*attn|\w*attention)\."),
     ("router", r"\.(gate|router|shared_expert_gate)(\.|$)"),
     ("dense", rf"\.(mlps?|ffn|feed_forward)\.(\d+\.)?({'|'.join(PROJECTIONS)})$"),
+    # Into and out of the narrower space that some models' experts work in. Every token passes through them.
+    ("dense", r"\.(fc\d_latent|(pre|post)_expert|routed_expert_(up|down))_proj$"),
 )
 # The language model's layers, not those of an encoder beside it.
 LAYER = re.compile(r"^(?:(?:model|language_model|transformer|backbone|decoder|llm)\.)*(?:layers|blocks)\.(\d{1,9})\.")

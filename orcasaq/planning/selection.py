@@ -1,7 +1,10 @@
 """Applying a policy to a layout, and refusing what the runtime couldn't load."""
 
+from functools import cache, partial
+from itertools import product
+
 from ..errors import OrcaError, some
-from ..formats.quant import AFFINE, FLOAT_MODES, Quant
+from ..formats.quant import AFFINE, BITS, FLOAT_MODES, GROUP_SIZES, Quant
 from ..rounding.methods import Quantize, Repack, Rounding
 from .copying import find_repack
 from .entries import Entry, fused_groups
@@ -25,19 +28,24 @@ class Selection:
         self.kept_float: Tensors = set()  # On purpose, by a rule.
         self._included: Tensors = set()
         self._bits_rule: dict[ModelTensor, Rule] = {}
-        self._mode: dict[ModelTensor, str] = {}
+        self._mode: dict[ModelTensor, str | None] = {}
         self._group_size: dict[ModelTensor, int] = {}
+        self._any_width: Tensors = set()
+        self._any_group_size: Tensors = set()
+        self._repack_of = cache(partial(find_repack, layout))  # It looks at every expert.
 
         every_form = set(layout.forms if layout.trace else [*layout.tensors, *layout.forms])
         self._matrices = {tensor for tensor in every_form if tensor.is_matrix}
-        self._index = TensorIndex(every_form)
-        for rule in policy.rules:
+        self._index = TensorIndex(every_form, layout)
+        kind = "moe" if layout.is_moe else "dense"
+        rules = {number: rule for number, rule in enumerate(policy.rules, 1) if rule.when in (None, kind)}
+        for rule in rules.values():
             self._apply(rule)
 
         self.tensors = layout.forms if layout.trace else self._forms_by_rules()
         self._in_build = set(self.tensors)
         self._unquantizable = {tensor for tensor in self.tensors if tensor.obstacle}
-        for number, rule in enumerate(policy.rules, 1):
+        for number, rule in rules.items():
             if fault := self._find_fault(rule):
                 label = f"policy {policy.name}, rule {number} ({rule})"
                 raise OrcaError(f"{label[:_MAX_LABEL_LENGTH]}: {fault}")
@@ -49,6 +57,30 @@ class Selection:
                 widths = some(f"{entry.tensor.path} is {entry.quant or 'float'}" for entry in siblings)
                 raise OrcaError(f"the runtime fuses these into {fused}, so they need one width, but {widths}")
         return entries
+
+    def flexible_quants(self, tensor: ModelTensor, base: int) -> list[Quant]:
+        """The formats that a sized build may choose from. There are none unless the policy leaves its width open."""
+        if tensor not in self._any_width:
+            return []
+        group_sizes = GROUP_SIZES if tensor in self._any_group_size else [self._group_size_of(tensor, base)]
+        return [Quant(bits, group_size) for bits, group_size in product(BITS, group_sizes)]
+
+    def entry_for(self, tensor: ModelTensor, wanted: Quant, rounding: Rounding) -> Entry:
+        """What becomes of a matrix that is wanted in this format. What can be copied is never rounded, or widened."""
+        exact = tensor.parts[0].weight.exact_quant
+        repack = self._repack_of(tensor) if exact and wanted.bits >= exact.bits else None
+        if isinstance(repack, Repack):
+            return Entry(tensor, repack)
+        columns = tensor.shape[-1]
+        quant = wanted.fitted_to(columns)
+        if quant is None or not tensor.size:
+            return Entry.copied(self.layout, tensor, f"no group size divides its input width of {columns}")
+        action = Quantize(quant, rounding if quant.is_affine else Rounding.NEAREST, self.layout.dtype)
+        if repack:
+            return Entry(tensor, action, f"{NOT_COPIED}, as {repack}")
+        if quant != wanted:
+            return Entry(tensor, action, f"groups of {wanted.group_size} don't divide its input width of {columns}")
+        return Entry(tensor, action)
 
     def _forms_by_rules(self) -> list[ModelTensor]:
         """A float tensor that stays float is copied whole, for the runtime to split."""
@@ -69,23 +101,22 @@ class Selection:
             self._included |= matched
         if rule.sets_bits:
             self._bits_rule |= dict.fromkeys(matched, rule)
-        if rule.sets_bits or rule.mode:  # A width alone asks for affine.
-            self._mode |= dict.fromkeys(matched, rule.mode or AFFINE)
+        if rule.sets_bits or rule.mode:  # A width alone undoes an earlier rule's mode.
+            self._mode |= dict.fromkeys(matched, rule.mode)
+            self._any_width -= matched
         if rule.group_size and rule.mode not in FLOAT_MODES:
             self._group_size |= dict.fromkeys(matched, rule.group_size)
+            self._any_group_size -= matched
+        if rule.flexible:
+            self._any_width |= matched
+            self._any_group_size |= matched
 
     def _is_eligible(self, tensor: ModelTensor) -> bool:
         """Siblings that the runtime joins are quantized together or not at all."""
         if not tensor.is_matrix:
             return False
         siblings = self.layout.fused_with(tensor) if tensor.home else [tensor]
-        return all(self._is_marked(sibling) or sibling in self._included for sibling in siblings)
-
-    def _is_marked(self, tensor: ModelTensor) -> bool:
-        if self.layout.is_encoded:
-            return tensor.is_encoded
-        is_lookup_table = tensor.role == "embedding" and tensor.layer is not None  # N-gram tables rival the experts.
-        return tensor.role in LINEAR_ROLES or is_lookup_table
+        return all(self.layout.is_marked(sibling) or sibling in self._included for sibling in siblings)
 
     def _is_quantized(self, tensor: ModelTensor) -> bool:
         return self._is_eligible(tensor) and tensor not in self.kept_float
@@ -117,15 +148,18 @@ class Selection:
         if reason := self._reason_to_stay_float(tensor):
             return Entry.copied(self.layout, tensor, reason)
         wanted = self._wanted(tensor, base)
-        return entry_for(self.layout, tensor, wanted, rounding.at(base, wanted.bits))
+        return self.entry_for(tensor, wanted, rounding.at(base, wanted.bits))
 
     def _wanted(self, tensor: ModelTensor, base: int) -> Quant:
-        mode = self._mode.get(tensor, AFFINE)
+        mode = self._mode.get(tensor)
         if mode in FLOAT_MODES:
             return Quant.of_mode(mode)
         rule = self._bits_rule.get(tensor)
-        group_size = self._group_size.get(tensor, self.policy.default(base).group_size)
-        return Quant(rule.bits_at(base) if rule else base, group_size)
+        affine = Quant(rule.bits_at(base) if rule else base, self._group_size_of(tensor, base))
+        return affine if mode == AFFINE else self.policy.in_mode(affine)
+
+    def _group_size_of(self, tensor: ModelTensor, base: int) -> int:
+        return self._group_size.get(tensor, self.policy.group_size_at(base))
 
     def _reason_to_stay_float(self, tensor: ModelTensor) -> str | None:
         if not tensor.is_matrix:
@@ -139,26 +173,6 @@ class Selection:
         if tensor in self.kept_float:
             return "kept float by the policy"
         return None
-
-
-def entry_for(layout: Layout, tensor: ModelTensor, wanted: Quant, rounding: Rounding) -> Entry:
-    """What becomes of a matrix that a policy wants in this format. What can be copied is never rounded, or widened."""
-    repack = find_repack(layout, tensor)
-    exact = tensor.parts[0].weight.exact_quant
-    if exact is None or wanted.bits < exact.bits:
-        repack = None
-    if isinstance(repack, Repack):
-        return Entry(tensor, repack)
-    columns = tensor.shape[-1]
-    quant = wanted.fitted_to(columns)
-    if quant is None or not tensor.size:
-        return Entry.copied(layout, tensor, f"no group size divides its input width of {columns}")
-    action = Quantize(quant, rounding if quant.is_affine else Rounding.NEAREST, layout.dtype)
-    if repack:
-        return Entry(tensor, action, f"{NOT_COPIED}, as {repack}")
-    if quant != wanted:
-        return Entry(tensor, action, f"groups of {wanted.group_size} don't divide its input width of {columns}")
-    return Entry(tensor, action)
 
 
 def _first_path(tensors: Tensors) -> str:

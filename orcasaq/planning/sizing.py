@@ -1,69 +1,109 @@
-"""The best build under a size, from role priority alone."""
+"""The best build in a given number of bytes, with no data."""
 
-import re
+from dataclasses import replace
+from functools import cache
 
-from ..errors import OrcaError
-from ..formats.quant import BITS, Quant
+from ..formats.quant import BITS
 from ..rounding.methods import Rounding
 from .entries import Entry, fused_groups
+from .knapsack import Item, solve_knapsack
+from .pinning import pinned
 from .plan import Build
 from .selection import Selection
-from .tensors import ModelTensor
+from .sensitivity import Sensitivity
 
-_SIZE = re.compile(r"(?P<number>\d{1,18}(\.\d*)?) *((?P<prefix>[KMGT])(?P<binary>I?)B?|B)?")
-_POWERS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
-_PRIORITY = ("attention", "other", "shared", "dense", "routed.down", "routed.gate_up")
-
-
-def parse_size(size: str | int) -> int:
-    """Bytes from 96GB, 1.5 TB or 90GiB. GB is decimal, as the Hub and Finder count."""
-    match = _SIZE.fullmatch(str(size).strip().upper())
-    if not match:
-        raise OrcaError(f"{size!r} is not a size such as 96GB or 90GiB")
-    thousand = 1024 if match["binary"] else 1000
-    return int(float(match["number"]) * thousand ** _POWERS[match["prefix"]])
+Option = tuple[Entry, ...]  # One format for siblings that the runtime holds in one module.
 
 
 def overhead(build: Build, side_files: dict[str, bytes]) -> int:
     """An upper estimate of a build's bytes outside its tensors."""
     copied = sum(map(len, side_files.values()))
-    # The index, the manifest and a sized policy name each tensor again.
-    listings = 5 * sum(len(shard.header) for shard in build.shards)
-    return copied + listings + 2 * len(str(build.config)) + 4096
+    headers = sum(len(shard.header) for shard in build.shards)
+    # The index and the manifest name each tensor again. The config has two lists of overrides, with room for each.
+    listings = 3 * headers
+    overrides = sum(2 * (len(entry.tensor.path) + 80) for entry in build.entries if entry.quant)
+    settings = 2 * len(str(build.layout.source.text_config)) + 2 * len(str(build.policy.document()))
+    return copied + listings + 2 * overrides + settings + 8192
 
 
-def fit_to_size(selection: Selection, rounding: Rounding, limit: int, side_files: dict[str, bytes]) -> Build:
-    """Take the widest base that fits, then raise modules to the next base, most important first."""
-    policy = selection.policy
-    bases = [policy.base_bits] if policy.base_bits else BITS
-    ladder = [Build.at(selection, base, rounding) for base in bases]
-    extra = overhead(ladder[0], side_files)
-    fitting = [build for build in ladder if build.tensor_bytes + extra <= limit]
-    if not fitting:
-        advice = "" if policy.base_bits else "; policy 2bit-lite is smaller"
-        smallest = ladder[0].tensor_bytes + extra
-        raise OrcaError(f"no {policy.name} build fits in {limit:,} bytes: the smallest needs {smallest:,}{advice}")
-    build = fitting[-1]
-    if build is ladder[-1]:  # Copies are never widened, so a narrower base may give the same, under a truer name.
-        return next(each for each in ladder if each.entries == build.entries)
-    wider = ladder[ladder.index(build) + 1]
-    raised = _raise_within(limit - extra - build.tensor_bytes, build, wider)
-    description = f"{policy.name}, filled up to {limit:,} bytes."
-    sized = policy.with_quants(raised, build.bits, f"{policy.name}-sized", description)
-    return Build.at(Selection(selection.layout, sized), build.bits, rounding)
+class Sizer:
+    """Fits one policy to sizes. A size counts only the tensors that the runtime loads.
 
+    Where the policy is flexible, any format may be chosen. Elsewhere a module is as the policy has it at the widest
+    base that fits, or at the next.
+    """
 
-def _raise_within(spare_bytes: int, build: Build, wider: Build) -> dict[ModelTensor, Quant]:
-    def priority(siblings: list[Entry]) -> tuple[bool, int]:
-        tensor = siblings[0].tensor
-        ranks = [rank for rank, prefix in enumerate(_PRIORITY) if tensor.fine_role.startswith(prefix)]
-        return build.layout.is_mtp(tensor.name), min(ranks, default=0)
+    def __init__(self, selection: Selection, rounding: Rounding) -> None:
+        self._selection = selection
+        self._rounding = rounding
+        self._sensitivity = Sensitivity(selection.layout)
+        bases = [selection.policy.base_bits] if selection.policy.base_bits else BITS
+        self.ladder = [Build.at(selection, base, rounding) for base in bases]
+        self._options = cache(self._list_options)
 
-    bytes_now = {entry.tensor: entry.nbytes for entry in build.entries}
-    raised: dict[ModelTensor, Quant] = {}
-    for siblings in sorted(fused_groups(build.layout, wider.entries).values(), key=priority):
-        cost = sum(entry.nbytes - bytes_now[entry.tensor] for entry in siblings)
-        if 0 < cost <= spare_bytes:
-            spare_bytes -= cost
-            raised |= {entry.tensor: entry.quant for entry in siblings if entry.quant}
-    return raised
+    @property
+    def least_bytes(self) -> int:
+        return sum(min(options.values()).size for options in self._options(0))
+
+    def choose(self, limit: int) -> list[Entry] | None:
+        """The loaded entries with the least expected KL, or None if nothing fits."""
+        fitting = [rung for rung, build in enumerate(self.ladder) if build.loaded_bytes <= limit]
+        groups = self._options(max(fitting, default=0))
+        places = solve_knapsack([list(options.values()) for options in groups], limit)
+        if places is None:
+            return None
+        chosen: list[Entry] = []
+        for options, place in zip(groups, places):
+            chosen += list(options)[place]
+        return chosen
+
+    def build(self, chosen: list[Entry], name: str) -> Build:
+        """With a policy of its own that gives it again. Its base is the one that has most weights at their width."""
+        quants = {entry.tensor: entry.quant for entry in chosen if entry.quant}
+
+        def weights_at_their_width(build: Build) -> int:
+            total = 0
+            for entry in build.loaded:
+                if entry.quant and entry.quant.bits == quants[entry.tensor].bits:
+                    total += entry.tensor.size
+            return total
+
+        nearest = max(self.ladder, key=weights_at_their_width)
+        changed = {}
+        for entry in nearest.loaded:
+            if entry.quant and entry.quant != quants[entry.tensor]:
+                changed[entry.tensor] = quants[entry.tensor]
+        if changed:
+            prior = nearest.policy.name
+            policy = pinned(nearest, changed, f"{prior}-sized", f"{prior}, fitted to {name}.")
+            nearest = Build.at(Selection(nearest.layout, policy), nearest.bits, self._rounding)
+        return replace(nearest, target=name)
+
+    def _list_options(self, rung: int) -> list[dict[Option, Item]]:
+        """For each module, or other tensor, its options with their size and expected KL."""
+        build = self.ladder[rung]
+        wider = self.ladder[min(rung + 1, len(self.ladder) - 1)]
+        wider_entries = {entry.tensor: entry for entry in wider.entries}
+        modules = list(fused_groups(build.layout, build.loaded).values())
+        modules += [[entry] for entry in build.loaded if not entry.tensor.is_matrix]
+        groups = []
+        for siblings in modules:
+            options = self._flexible_options(siblings, build.bits)
+            if not options:
+                options = [tuple(siblings), tuple(wider_entries[entry.tensor] for entry in siblings)]
+            groups.append({option: self._priced(option) for option in options})
+        return groups
+
+    def _flexible_options(self, siblings: list[Entry], base: int) -> list[Option]:
+        if not all(entry.quant for entry in siblings):
+            return []
+        tensors = [entry.tensor for entry in siblings]
+        allowed = [set(self._selection.flexible_quants(tensor, base)) for tensor in tensors]
+        options = []
+        for quant in sorted(set.intersection(*allowed)):
+            rounding = self._rounding.at(quant.bits)
+            options.append(tuple(self._selection.entry_for(tensor, quant, rounding) for tensor in tensors))
+        return options
+
+    def _priced(self, option: Option) -> Item:
+        return Item(sum(entry.nbytes for entry in option), self._sensitivity.expected_kl(option))

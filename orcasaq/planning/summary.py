@@ -4,22 +4,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..artifact.evaluation import COLLAPSED_KL
+from ..artifact.naming import mac_name
 from ..formats.quant import Quant
-from ..results import BuildSummary, Dropped, PlannedBuild, PlanSummary, Remark, RoleSummary, WrittenBuild
+from ..results import BuildSummary, Dropped, PlannedBuild, PlanSummary, Remark, RoleSummary, SpeedBound, WrittenBuild
 from ..rounding.methods import Repack
+from .cache import Cache
 from .entries import Entry
+from .macs import macs_with_room
 from .plan import Build, Plan
 from .selection import NOT_COPIED
-
-MAC_MEMORY_GB = (8, 16, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
-WORKING_BYTES = 2 << 30  # Left for the KV cache and activations.
+from .sensitivity import Sensitivity
 
 
 def summarize(plan: Plan, folders: dict[str, Path] | None = None) -> PlanSummary:
     """`folders` says where each build was written, by name."""
     builds = []
     for build in plan.builds:
-        planned = PlannedBuild(**dict(summarize_build(build)), remarks=_remarks(build), quantization=build.quantization)
+        planned = _planned(build, plan.cache)
         builds.append(WrittenBuild(**dict(planned), path=str(folders[build.name])) if folders else planned)
     source = plan.layout.source
     return PlanSummary(
@@ -28,32 +30,48 @@ def summarize(plan: Plan, folders: dict[str, Path] | None = None) -> PlanSummary
         model_type=source.config["model_type"],
         source_bytes=source.nbytes,
         builds=builds,
+        alternatives=[_planned(build, plan.cache) for build in plan.alternatives],
         dropped=[Dropped(reason=reason, tensors=names) for reason, names in plan.layout.dropped.items()],
         notes=[*plan.notes, *plan.warnings],
     )
 
 
-def summarize_build(build: Build) -> BuildSummary:
+def summarize_build(build: Build, cache: Cache) -> BuildSummary:
     quantized = [entry for entry in build.entries if entry.quant]
-    loaded = [entry for entry in build.entries if not build.layout.is_mtp(entry.tensor.name)]
-    needed = _nbytes(loaded) + WORKING_BYTES
     return BuildSummary(
         bits=build.bits,
         policy=build.policy.name,
         tensor_bytes=build.tensor_bytes,
+        loaded_bytes=build.loaded_bytes,
         quantized_source_tensors=len(_sources(quantized)),
         bits_per_weight=_bits_per_weight(build.entries),
         quantized_bits_per_weight=_bits_per_weight(quantized),
-        bytes_per_token=_bytes_per_token(build, loaded),
-        fits_mac_memory_gb=[gb for gb in MAC_MEMORY_GB if needed <= _gpu_bytes(gb)],
+        bytes_per_token=_bytes_per_token(build),
+        context=cache.context,
+        cache_bytes=cache.nbytes,
+        fits_mac_memory_gb=[mac.memory_gb for mac in macs_with_room(build.loaded_bytes, cache.nbytes)],
+        likely_poor=not build.rounding.needs_data and is_likely_poor(build),
         roles=_roles(build),
     )
 
 
-def _gpu_bytes(memory_gb: int) -> float:
-    """By default macOS lets the GPU use two thirds of memory up to 36 GB, and three quarters above."""
-    share = 2 / 3 if memory_gb <= 36 else 3 / 4
-    return (memory_gb << 30) * share
+def is_likely_poor(build: Build) -> bool:
+    """If it is rounded without data."""
+    return Sensitivity(build.layout).expected_kl(build.loaded) > COLLAPSED_KL
+
+
+def _planned(build: Build, cache: Cache) -> PlannedBuild:
+    summary = summarize_build(build, cache)
+    macs = macs_with_room(build.loaded_bytes, cache.nbytes)
+    bound = None
+    if macs:
+        # The Mac that it was made for, although a small model may fit a smaller one.
+        mac = next((mac for mac in macs if mac_name(mac.memory_gb) == build.name), macs[0])
+        speed = round(mac.bandwidth / max(1, summary.bytes_per_token), 1)
+        bound = SpeedBound(chip=mac.chip, tokens_per_second=speed)
+    return PlannedBuild(
+        **dict(summary), name=build.name, speed_bound=bound, remarks=_remarks(build), quantization=build.quantization
+    )
 
 
 def _nbytes(entries: Sequence[Entry]) -> int:
@@ -72,13 +90,12 @@ def _bits_per_weight(entries: Sequence[Entry]) -> float:
     return round(8 * _nbytes(entries) / max(1, weights), 3)
 
 
-def _bytes_per_token(build: Build, loaded: list[Entry]) -> int:
+def _bytes_per_token(build: Build) -> int:
     active_experts = build.layout.source.setting("num_experts_per_tok", "moe_topk", "moe_top_k", "moe_k", "top_k")
-    has_head = any(entry.tensor.role == "head" for entry in build.entries)
     total = 0.0
-    for entry in loaded:
+    for entry in build.loaded:
         tensor = entry.tensor
-        if tensor.role == "vision" or (tensor.role == "embedding" and has_head):
+        if tensor.role == "vision" or (tensor.role == "embedding" and tensor is not build.layout.head):
             continue
         share = 1.0
         if tensor.role == "routed" and active_experts and tensor.size:
@@ -91,7 +108,8 @@ def _bytes_per_token(build: Build, loaded: list[Entry]) -> int:
 def _roles(build: Build) -> list[RoleSummary]:
     groups: dict[tuple[str, Quant | None, bool], list[Entry]] = defaultdict(list)
     for entry in build.entries:
-        groups[entry.tensor.fine_role, entry.quant, isinstance(entry.action, Repack)].append(entry)
+        role = "mtp" if build.layout.is_mtp(entry.tensor.name) else entry.tensor.fine_role
+        groups[role, entry.quant, isinstance(entry.action, Repack)].append(entry)
     rows = []
     for (role, quant, copied), entries in groups.items():
         row = RoleSummary(

@@ -53,6 +53,8 @@ def read_local_build(folder: Path, manifest: Manifest) -> LocalBuild:
     if evaluation and (reason := reason_to_withhold(evaluation, Folder(folder))):
         evaluation = None
         notes.append(f"The {manifest.label} build's evaluation is left off the card and isn't uploaded: {reason}.")
+    if evaluation is None and manifest.summary.likely_poor:
+        notes.append(f"The {manifest.label} build is likely to be poor, and unmeasured. Run `orcasaq eval` on it.")
     runtime = manifest.runtime
     checked = manifest.checked
     if runtime is None:
@@ -62,6 +64,19 @@ def read_local_build(folder: Path, manifest: Manifest) -> LocalBuild:
         if runtime is None:
             notes.append(f"The card gives no command to run the {manifest.label} build. {loading.note}")
     return LocalBuild(manifest, evaluation, runtime, tuple(checked), tuple(notes), folder)
+
+
+def refuse_collapsed(builds: list[LocalBuild]) -> None:
+    findings = []
+    for build in builds:
+        if build.evaluation and build.evaluation.has_collapsed:
+            change = build.evaluation.perplexity_change
+            findings.append(f"{build.folder} has a KL of {build.evaluation.kl_mean:.2f}, and perplexity {change:+.0%}")
+    if findings:
+        raise OrcaError(
+            f"quality has collapsed: {'; '.join(findings)}. Leave it out, or convert it again with --rounding "
+            "calibrated or more bits. --allow-collapsed publishes it regardless"
+        )
 
 
 def _publishable_manifest(folder: Path) -> Manifest:

@@ -1,14 +1,16 @@
 """The model card: its metadata, its list of widths, and how to run one."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from ..artifact.evaluation import EVALUATION_PLOT
-from .markdown import code_block, file_size, hub_link, table, text
+from ..errors import size_text
+from .additions import with_additions
+from .markdown import code_block, hub_link, table, text
 from .quality import draw_plot, quality_section
 from .recipe import recipe_section
 from .targets import Target
@@ -33,15 +35,11 @@ class Card:
         return files
 
 
-def write_card(target: Target, targets: Sequence[Target], kept: Sequence[Width], base_model: str | None) -> Card:
-    """`targets` are all the repos being published, and `kept` the widths that stay in this one."""
-    homes: dict[Width, Target] = dict.fromkeys(kept, target)
-    for home in targets:
-        for build in home.builds:
-            homes[build] = home
+def write_card(target: Target, homes: dict[Width, Target], base_model: str | None, earlier_card: str | None) -> Card:
+    """`homes` says where each width is: those being published, and those of the same source that were before."""
     # Nothing below asks which widths are new, so republishing one of them leaves the card as it is.
     listed = widest_first(homes)
-    here = widest_first([*target.builds, *kept])
+    here = [width for width in listed if homes[width] is target]
 
     notes = []
     try:
@@ -52,7 +50,6 @@ def write_card(target: Target, targets: Sequence[Target], kept: Sequence[Width],
 
     source = hub_link(base_model) if base_model else text(here[0].manifest.source.name)
     blocks = [
-        _front_matter(here, base_model),
         f"# {text(target.name)}",
         f"An MLX conversion of {source}, quantized with OrcaSAQ.",
     ]
@@ -61,10 +58,11 @@ def write_card(target: Target, targets: Sequence[Target], kept: Sequence[Width],
     blocks += _running_section(target, here)
     for width in here:
         blocks += recipe_section(width)
-    return Card("\n\n".join(blocks) + "\n", plot, tuple(notes))
+    card = with_additions(_metadata(here, base_model), "\n\n".join(blocks), earlier_card)
+    return Card(card, plot, tuple(notes))
 
 
-def _front_matter(here: list[Width], base_model: str | None) -> str:
+def _metadata(here: list[Width], base_model: str | None) -> dict[str, Any]:
     license_fields: dict[str, Any] = here[0].manifest.license
     labels = [width.label for width in here]
     metadata = ModelCardData(
@@ -75,7 +73,7 @@ def _front_matter(here: list[Width], base_model: str | None) -> str:
         tags=["mlx", "orcasaq", *labels],
         **license_fields,
     )
-    return f"---\n{metadata.to_yaml()}\n---"
+    return metadata.to_dict()
 
 
 def _widths_section(listed: list[Width], homes: dict[Width, Target]) -> Iterator[str]:
@@ -85,10 +83,12 @@ def _widths_section(listed: list[Width], homes: dict[Width, Target]) -> Iterator
         summary = width.manifest.summary
         where = f"`{home.prefix(width)}`" if home.in_folders else hub_link(home.repo)
         memory = f"{min(summary.fits_mac_memory_gb)} GB" if summary.fits_mac_memory_gb else "fits no single Mac"
-        rows.append((width.label, where, file_size(summary.tensor_bytes), f"{summary.bits_per_weight:.2f}", memory))
+        if summary.context:
+            memory += f", with {summary.context:,} tokens"
+        rows.append((width.label, where, size_text(summary.tensor_bytes), f"{summary.bits_per_weight:.2f}", memory))
     yield "## Widths"
     yield table(("Width", "Where", "Size", "Bits a weight", "Mac memory"), rows)
-    yield "Mac memory is an estimate: the smallest Mac whose default GPU limit holds the weights and a short context."
+    yield "Mac memory is an estimate: the smallest Mac that holds the weights and a context, on macOS 26 by default."
 
 
 def _running_section(target: Target, here: list[Width]) -> Iterator[str]:

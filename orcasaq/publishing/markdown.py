@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
-from rich.filesize import decimal
-
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#!:@]")
 
 
@@ -13,10 +11,6 @@ def text(value: str) -> str:
     """For the middle of a line or a table cell."""
     visible = "".join(character if character.isprintable() else " " for character in value)
     return _MARKUP.sub(r"\\\g<0>", visible)
-
-
-def file_size(count: int) -> str:
-    return decimal(count, precision=2)
 
 
 def hub_link(repo: str) -> str:

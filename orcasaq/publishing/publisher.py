@@ -8,17 +8,27 @@ from huggingface_hub import HfApi, ModelCard, get_token
 from ..errors import OrcaError
 from ..source.hub_failures import without_secrets
 from ..verifying.builds import verify_builds
-from .builds import find_publishable, read_local_build
+from .builds import find_publishable, read_local_build, refuse_collapsed
 from .card import write_card
 from .failures import hub_errors
 from .remote import Remote, inspect_repo
 from .results import Publication, PublishedRepo
+from .series import Series
+from .siblings import find_published_widths
 from .targets import Target, check_layout, check_repo_id, choose_targets
 from .upload import Change, upload
+from .widths import Width
 
 
 def publish_builds(
-    out: str | Path, repo: str, *, dry_run: bool, public: bool, layout: str, base_model: str | None
+    out: str | Path,
+    repo: str,
+    *,
+    dry_run: bool,
+    public: bool,
+    layout: str,
+    base_model: str | None,
+    allow_collapsed: bool,
 ) -> dict[str, Any]:
     """A `Publication` as plain data. `api.publish` explains the arguments."""
     check_layout(layout)
@@ -28,14 +38,23 @@ def publish_builds(
     manifests = find_publishable(out)
     verify_builds(out)
     builds = [read_local_build(folder, manifest) for folder, manifest in manifests.items()]
+    if not allow_collapsed:
+        refuse_collapsed(builds)
     targets = choose_targets(builds, repo, layout)
     base_model = base_model or builds[0].hub_source
 
     api = HfApi()
+    # Every repo is checked before any is changed.
+    remotes = [Remote() if dry_run else _checked_remote(api, target, public) for target in targets]
+    homes: dict[Width, Target] = {}
+    for target, remote in zip(targets, remotes):
+        homes |= dict.fromkeys([*target.builds, *remote.kept], target)
+    if layout == "repos" and not dry_run:
+        with hub_errors(repo):
+            homes |= find_published_widths(api, Series.of(repo), targets, public)
     changes = []
-    for target in targets:  # Every repo is checked before any is changed.
-        remote = Remote() if dry_run else _checked_remote(api, target, public)
-        card = write_card(target, targets, remote.kept, base_model)
+    for target, remote in zip(targets, remotes):
+        card = write_card(target, homes, base_model, remote.card)
         if not dry_run:
             with hub_errors(target.repo):
                 ModelCard(card.text).validate()

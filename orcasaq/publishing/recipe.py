@@ -4,12 +4,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-import yaml
-
+from ..documents import yaml_text
+from ..errors import size_text
+from ..formats.dtypes import DTYPE_NAMES
 from ..formats.quant import AFFINE
 from ..planning.policy import built_in_policies, load_policy
 from ..results import RoleSummary
-from .markdown import code_block, file_size, table, text
+from .markdown import code_block, table, text
 from .widths import Width
 
 _POLICY_FILE = "policy.yaml"
@@ -43,12 +44,12 @@ def _role_row(role: RoleSummary) -> tuple[object, ...]:
         bits += f", {text(role.mode or '')}"
     if role.copied:
         bits += ", copied exactly"
-    return (text(role.role), bits, role.group_size or "", f"{role.tensors:,}", file_size(role.bytes))
+    return (text(role.role), bits, role.group_size or "", f"{role.tensors:,}", size_text(role.bytes))
 
 
 def _file_to_save(name: str, document: dict[str, Any]) -> Iterator[str]:
     yield f"Save this as `{name}`:"
-    yield code_block("yaml", yaml.safe_dump(document, sort_keys=False))
+    yield code_block("yaml", yaml_text(document))
 
 
 def _rebuild_command(width: Width) -> str:
@@ -61,6 +62,10 @@ def _rebuild_command(width: Width) -> str:
     words += ["--out", manifest.name]
     words += ["--bits", str(manifest.bits)]
     words += ["--policy", policy]
+    if manifest.dtype:
+        words += ["--dtype", DTYPE_NAMES.get(manifest.dtype, manifest.dtype)]
+    if not manifest.mtp:
+        words.append("--no-mtp")
     if manifest.family is not None:
         words += ["--family", _FAMILY_FILE]
     words += ["--rounding", manifest.rounding]

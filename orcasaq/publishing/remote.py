@@ -11,11 +11,14 @@ from ..artifact.manifest import MANIFEST, Manifest
 from ..artifact.naming import BUILD_NAME
 from ..errors import OrcaError, some
 from ..source.hub import TIMEOUT, HubRepo
+from ..source.store import read_whole
+from .card import CARD
 from .earlier import fetch_kept_width, fetch_manifest
 from .targets import Target
 from .widths import Width
 
-_MANIFEST_PATH = re.compile(rf"({BUILD_NAME.pattern}/)?{re.escape(MANIFEST)}")
+MAX_CARD_BYTES = 5_000_000
+_MANIFEST_PATH = re.compile(rf"(({BUILD_NAME.pattern})/)?{re.escape(MANIFEST)}")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Remote:
     commit: str | None = None
     superseded: frozenset[str] = frozenset()  # Files that are deleted, unless they are uploaded again.
     kept: tuple[Width, ...] = ()  # Widths in other folders, which the card still describes.
+    card: str | None = None  # Its README.md, to which a person may have added.
 
 
 def inspect_repo(api: HfApi, target: Target, public: bool) -> Remote:
@@ -53,7 +57,8 @@ def inspect_repo(api: HfApi, target: Target, public: bool) -> Remote:
             kept_manifests[prefix] = manifest
     _check_same_source(target, kept_manifests)
     kept = [fetch_kept_width(store, prefix, manifest) for prefix, manifest in kept_manifests.items()]
-    return Remote(exists=True, commit=info.sha, superseded=frozenset(superseded & held), kept=tuple(kept))
+    card = read_whole(store, CARD, MAX_CARD_BYTES).decode("utf-8-sig", errors="replace") if CARD in held else None
+    return Remote(exists=True, commit=info.sha, superseded=frozenset(superseded & held), kept=tuple(kept), card=card)
 
 
 def _files_of(manifest: Manifest, prefix: str, held: set[str]) -> set[str]:

@@ -8,6 +8,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from ..errors import OrcaError
 from .builds import LocalBuild
+from .series import Series
 from .widths import Width
 
 
@@ -41,12 +42,10 @@ class Target:
 def choose_targets(builds: list[LocalBuild], repo: str, layout: str) -> list[Target]:
     if layout == "folders":
         return [Target(repo, tuple(builds), in_folders=True)]
-    stem = repo
-    if len(builds) == 1:
-        stem = repo.removesuffix(f"-{builds[0].manifest.name}")
+    series = Series.of(repo)
     targets = []
     for build in builds:
-        own_repo = f"{stem}-{build.manifest.name}"
+        own_repo = series.repo_of(build.manifest.name)
         check_repo_id(own_repo)  # The ending may have made it too long.
         targets.append(Target(own_repo, (build,), in_folders=False))
     return targets

@@ -29,7 +29,7 @@ class Width:
 
 
 def widest_first(widths: Iterable[Width]) -> list[Width]:
-    return sorted(widths, key=lambda width: width.manifest.bits, reverse=True)
+    return sorted(widths, key=lambda width: (width.manifest.summary.tensor_bytes, width.manifest.bits), reverse=True)
 
 
 def labels_of(widths: Iterable[Width]) -> str:

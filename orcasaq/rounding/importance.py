@@ -14,6 +14,7 @@ from ..planning.tensors import ModelTensor
 _LATENT_NORMS = {"q_b_proj": "q_a_layernorm", "kv_b_proj": "kv_a_layernorm", "unembed_out": "kv_a_layernorm"}
 _READS_THE_STREAM = re.compile(r"([qkv]|qkv|[qfg]_a|[bg])_proj|kv_a_proj_with_mqa|query_key_value|in_proj\w*")
 _MLP_NORMS = ("pre_feedforward_layernorm", "pre_mlp_layernorm", "post_attention_layernorm")
+_FINAL_NORMS = ("norm", "norm_f", "ln_f", "final_layernorm", "final_norm")
 # LongCat has two blocks a layer, each with norms of its own.
 _NUMBERED_BLOCK = re.compile(r"(?:self_attn|mlps)(\.\d)\.")
 # Channels with a large gain also tend to be large before it, so this beats the square on KL.
@@ -51,6 +52,8 @@ def find_gain(layout: Layout, tensor: ModelTensor) -> Stored | None:
 
 def _possible_norms(layout: Layout, tensor: ModelTensor) -> list[str]:
     """Names in the release, likeliest first."""
+    if tensor is layout.head:
+        return _possible_final_norms(layout)
     name = tensor.sources[0]
     layer = LAYER.search(name)
     if not layer:
@@ -67,6 +70,15 @@ def _possible_norms(layout: Layout, tensor: ModelTensor) -> list[str]:
         return input_norms
     if tensor.projection in ("gate", "up"):
         return [f"{layer[0]}{norm}{suffix}" for norm in _MLP_NORMS for suffix in suffixes]
+    return []
+
+
+def _possible_final_norms(layout: Layout) -> list[str]:
+    """They lie beside the list of layers."""
+    for name in layout.weights:
+        if layer := LAYER.search(name):
+            decoder = re.sub(r"\w+\.\d+\.$", "", layer[0])
+            return [f"{decoder}{norm}.weight" for norm in _FINAL_NORMS]
     return []
 
 

@@ -3,18 +3,21 @@
 import numpy as np
 
 from ..errors import OrcaError
+from ..formats.dtypes import are_finite, round_to, widen
 from ..formats.quant import Packed, Quant
 from ..formats.safetensors import Read
 from ..source.encodings.scales import BlockScales, TwoLevelScales, multipliers, under_global
 from ..source.encodings.soundness import are_plainly_sound
 from ..source.slabs import Slab
+from .methods import Repack
 
 _E4M3_NAN = 0x7F
 _SIGN_BIT = 0x80
 
 
-def repack_slab(slab: Slab, read: Read, quant: Quant) -> Packed:
-    """The slab has whole rows, and `quant` is its weight's exact one. MLX packs codes in the order that releases do."""
+def repack_slab(slab: Slab, read: Read, action: Repack) -> Packed:
+    """The slab has whole rows, and its weight's exact format. MLX packs codes in the order that releases do."""
+    quant = action.quant
     codes = slab.stored_rows(read).view(np.uint8)
     if slab.weight.dtype == "F8_E4M3" and (codes.view(np.int8).max() == _E4M3_NAN or codes.max() == 0xFF):
         raise OrcaError(f"{slab.weight.stored} holds NaN or infinite values")
@@ -27,6 +30,10 @@ def repack_slab(slab: Slab, read: Read, quant: Quant) -> Packed:
         scales = multipliers(scales, blocks.scale.dtype)
         _check(slab, read, scales)
         code_of_zero = 1 << (quant.bits - 1)
+        if blocks.scale.dtype != action.dtype:
+            scales = widen(round_to(scales, action.dtype), action.dtype)
+            if not are_finite(round_to(code_of_zero * scales, action.dtype), action.dtype):
+                raise OrcaError(f"{blocks.scale} holds values too large for {action.dtype}")
         return Packed(weight, scales, -code_of_zero * scales)
     # Among bytes that are sound, order is the same as among their values.
     _check(slab, read, multipliers(np.array([scales.min(), scales.max()]), blocks.scale.dtype))

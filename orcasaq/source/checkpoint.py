@@ -17,6 +17,7 @@ from .store import Store, read_whole
 
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NUMBERED_SHARD = re.compile(r"(?P<stem>model.*-)(?P<number>\d+)(?P<ending>-of-(?P<count>\d{1,6})\.safetensors)")
 _NUMBER = re.compile(r"\d+")
 _SAMPLE_BYTES = 256
@@ -114,7 +115,7 @@ class Checkpoint:
 
 
 def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
-    store = _open_store(source, revision)
+    store = open_store(source, revision)
     if CONFIG not in store.files:
         raise OrcaError(f"{source} has no {CONFIG}: it is not a model, or not a finished one")
     config = parse_json(read_whole(store, CONFIG, MAX_HEADER_BYTES), f"{store.name}/{CONFIG}")
@@ -131,7 +132,7 @@ def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoi
     return Checkpoint(store, config, tensors, index)
 
 
-def _open_store(source: str | Path, revision: str | None) -> Store:
+def open_store(source: str | Path, revision: str | None) -> Store:
     path = Path(source).expanduser()
     if path.is_dir():
         if revision:
@@ -139,7 +140,7 @@ def _open_store(source: str | Path, revision: str | None) -> Store:
         return Folder(path)
     if path.exists():
         raise OrcaError(f"{source} is a file: give the folder that holds config.json and the shards")
-    if isinstance(source, Path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    if isinstance(source, Path) or not HUB_ID.fullmatch(source):
         raise OrcaError(f"{source} is neither a folder nor a Hub id such as owner/name")
     from .hub import open_hub  # Imported late, as huggingface_hub is slow to start.
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..artifact.reader import BuildReader, module_key
+from ..artifact.naming import module_key
+from ..artifact.reader import BuildReader
 from ..errors import OrcaError, some
 from ..formats.dtypes import widen
 from ..formats.encoded import Encoded
@@ -29,6 +30,7 @@ ERROR_ALLOWANCE = 3.5
 # A matrix of zeros scores 1, and an unrelated one 1.4.
 MOST_RELATIVE_ERROR = 0.9
 _SCALE_PRECISION = 2**-8
+_F16_UNDERFLOW = 128 * 2**-25  # The largest code, times what F16 can lose of a tiny BF16 scale.
 # Of the weights of a slab that is rounded again. The last bit of a column's importance can vary between machines.
 _MOST_CHANGED = 0.002
 
@@ -91,7 +93,7 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
             check = partial(_repack_fault, layout)
         elif reader.manifest and not reader.manifest.source.checksum and not action.rounding.needs_data:
             # Without a checksum, only rounding it again can tell this source from a fine-tune of it.
-            check = partial(_reproduction_fault, layout, action, importance(layout, tensor))
+            check = partial(_reproduction_fault, layout, action, _importance_in_format_1(layout, tensor))
         else:
             check = partial(_rounding_fault, layout, action)
         for slab, values in reader.pieces(tensor):
@@ -100,6 +102,11 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
     except OrcaError as error:
         return str(error)
     return None
+
+
+def _importance_in_format_1(layout: Layout, tensor: ModelTensor) -> np.ndarray:
+    """Its search weighed all of a head's columns alike."""
+    return np.ones(tensor.shape[-1], np.float32) if tensor is layout.head else importance(layout, tensor)
 
 
 def _place_of(slab: Slab | Formula) -> str:
@@ -114,7 +121,8 @@ def _copy_fault(layout: Layout, action: Copy, slab: Slab | Formula, values: np.n
 
 def _repack_fault(layout: Layout, slab: Slab, values: np.ndarray) -> str | None:
     exact = decode_slab(slab, layout.source.store.read, "F32")
-    return None if np.array_equal(values, exact) else "it should be an exact copy, and isn't"
+    allowed = _F16_UNDERFLOW if layout.dtype == "F16" else 0
+    return None if np.allclose(values, exact, rtol=0, atol=allowed) else "it should be an exact copy, and isn't"
 
 
 def _reproduction_fault(

@@ -3,6 +3,9 @@ model_types: [glm5_next]
 trace: never
 runtimes: [mlx-vlm]
 keep_mtp: true
+note: >-
+  Beside its KV cache, mlx-vlm 0.8.6 keeps 0.7 GB for every 1,000 tokens of a GLM-5.3-Flash prompt, up to 24 GB.
+  For long prompts, give a --target-size that leaves that much room too.
 split_latent: true
 module_paths:
   '^model\.language_model\.': 'model.'

@@ -12,7 +12,7 @@ from ...runtimes.process import ProbeFailure, ask_probe
 from ...source.checkpoint import Checkpoint
 from ..experts import ALL_EXPERTS, ONE_EXPERT
 from ..families.family import Family, rewrite
-from ..inventory import Inventory
+from ..inventory import Choices, Inventory
 from ..layout import Layout
 from .trace import Trace, Untraceable
 
@@ -25,8 +25,8 @@ class _Unknown(Exception):
     """The runtime can't set the model up."""
 
 
-def find_layout(source: Checkpoint, family: Family) -> Layout:
-    inventory = Inventory(source, family)
+def find_layout(source: Checkpoint, family: Family, choices: Choices | None = None) -> Layout:
+    inventory = Inventory(source, family, choices or Choices())
     if family.trace == "never":
         return Layout(inventory)
     obstacles: list[str] = []

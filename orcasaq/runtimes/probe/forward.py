@@ -27,9 +27,13 @@ class _Finished(Exception):
     pass
 
 
+def language_model_of(model: Any) -> Any:
+    return model.language_model if type(model).__module__.startswith("mlx_vlm") else model
+
+
 def run_forward(model: Any) -> ForwardPass:
     result = ForwardPass()
-    language = model.language_model if type(model).__module__.startswith("mlx_vlm") else model
+    language = language_model_of(model)
 
     def forward(tokens: mx.array) -> None:
         cache = {"cache": language.make_cache()} if hasattr(language, "make_cache") else {}

@@ -5,6 +5,8 @@ import json
 import os
 import select
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from .stand_ins import install_stand_ins
 
@@ -16,14 +18,16 @@ def serve() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever a runtime prints is no answer.
     gc.set_threshold(200_000)
     install_stand_ins()
+    from .caches import measure_cache
     from .checking import check
     from .loading import describe
     from .tracing import trace
 
+    tasks: dict[str, Callable[..., dict[str, Any]]] = {"trace": trace, "check": check, "cache": measure_cache}
     while select.select([sys.stdin], [], [], IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
         task, arguments = json.loads(line)
         try:
-            answer = trace(**arguments) if task == "trace" else check(**arguments)
+            answer = tasks[task](**arguments)
         except Exception as error:
             answer = {"outcome": "unknown", "detail": describe(error)}
         print(json.dumps(answer), file=answers, flush=True)

@@ -10,6 +10,8 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from .forward import ForwardPass, run_forward
 
+_ROUTER = re.compile(r"\.(gate|router)(\.|$)")
+
 
 class Traps(NamedTuple):
     """Kinds of tensor. A pass may stop early, so what it finds in one layer holds for all."""
@@ -37,16 +39,49 @@ def _find_widening(model: Any, precise: set[str]) -> set[str]:
 
 
 def _find_misread(model: Any) -> set[str]:
+    floats = {path: module for path, module in model.named_modules() if _is_packable(path, module)}
     try:
-        nn.quantize(model, 32, 8, class_predicate=_is_linear)
+        nn.quantize(model, 32, 8, class_predicate=_is_packable)
     except Exception:  # The check of the plan will say more.
         return set()
-    return {kind_of(f"{path}.weight") for path in run_forward(model).misread}
+    misread, result = _put_back_misread(model, floats)
+    if result.error:  # Routers seldom get packed, so they mustn't hide what comes after them.
+        routers = {kind_of(f"{path}.weight") for path in floats if _ROUTER.search(path)}
+        _put_back(model, floats, routers)
+        more, result = _put_back_misread(model, floats)
+        misread |= more
+    if not result.error:
+        return misread
+    # Some runtimes multiply by a head's or a table's weight themselves.
+    outer = {kind_of(f"{path}.weight") for path in floats if not re.search(r"\.\d+\.", path)}
+    for kind in sorted(outer - misread):
+        packed = dict(model.named_modules())
+        _put_back(model, floats, {kind})
+        if not run_forward(model).error:
+            return misread | {kind}
+        _put_back(model, packed, {kind})
+    return misread
 
 
-def _is_linear(_: str, module: Any) -> bool:
-    is_linear = hasattr(module, "to_quantized") and "Linear" in type(module).__name__
-    return is_linear and module.weight.shape[-1] % 32 == 0
+def _put_back_misread(model: Any, floats: dict[str, Any]) -> tuple[set[str], ForwardPass]:
+    """A pass may stop at one such kind before it reaches another. Returns them all, and the last pass."""
+    misread: set[str] = set()
+    result = run_forward(model)
+    while found := {kind_of(f"{path}.weight") for path in result.misread} - misread:
+        misread |= found
+        _put_back(model, floats, found)
+        result = run_forward(model)
+    return misread, result
+
+
+def _put_back(model: Any, modules: dict[str, Any], kinds: set[str]) -> None:
+    chosen = [(path, module) for path, module in modules.items() if kind_of(f"{path}.weight") in kinds]
+    model.update_modules(tree_unflatten(chosen))
+
+
+def _is_packable(_: str, module: Any) -> bool:
+    is_matrix = "Linear" in type(module).__name__ or isinstance(module, nn.Embedding)
+    return is_matrix and hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
 
 
 def _precise_kinds(dtypes: dict[str, str]) -> set[str]:

@@ -1,0 +1,93 @@
+"""Builds for Macs and target sizes, and what to tell a user about their room."""
+
+from dataclasses import dataclass, field
+
+from ..artifact.naming import mac_name
+from ..errors import OrcaError, size_text
+from .cache import Cache
+from .entries import Entry
+from .macs import Mac
+from .plan import Build
+from .request import Size
+from .sensitivity import Sensitivity
+from .sizing import Sizer, overhead
+
+# Raising the wired limit is worth a note if it would bring the expected KL down to this share.
+_WORTH_RAISING = 0.85
+_NEGLIGIBLE_KL = 0.005
+
+
+@dataclass
+class SizedBuilds:
+    builds: list[Build] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def fit_targets(
+    sizer: Sizer, macs: list[Mac], sizes: list[Size], cache: Cache, side_files: dict[str, bytes]
+) -> SizedBuilds:
+    """Raises unless every one gets a build."""
+    extra = overhead(sizer.ladder[0], side_files)
+    result = SizedBuilds()
+    for mac in macs:
+        chosen = sizer.choose(mac.room(cache.nbytes))
+        if chosen is None:
+            raise OrcaError(_too_small(sizer, mac, cache, extra))
+        result.builds.append(sizer.build(chosen, mac_name(mac.memory_gb)))
+        result.notes += _gain_from_raising(sizer, chosen, mac, cache)
+    for size in sizes:
+        chosen = sizer.choose(size.nbytes - extra)
+        if chosen is None:
+            raise OrcaError(
+                f"no {sizer.ladder[0].policy.name} build fits in {size.nbytes:,} bytes: "
+                f"the smallest needs {sizer.least_bytes + extra:,}{_other_policy(sizer)}"
+            )
+        result.builds.append(sizer.build(chosen, size.name))
+    result.notes += _same_builds(result.builds)
+    return result
+
+
+def _too_small(sizer: Sizer, mac: Mac, cache: Cache, extra: int) -> str:
+    least = sizer.least_bytes
+    message = (
+        f"no {sizer.ladder[0].policy.name} build fits the {mac.memory_gb} GB Mac: the smallest loads "
+        f"{size_text(least)}, and there is room for {size_text(max(0, mac.room(cache.nbytes)))} beside a cache of "
+        f"{size_text(cache.nbytes)} for {cache.context:,} tokens{_other_policy(sizer)}"
+    )
+    if least < mac.room(0):
+        message += ". A shorter --context would leave enough"
+    raised_room = mac.room(cache.nbytes, raised=True)
+    if least + extra <= raised_room:
+        message += f". After `{mac.raising_command}` it would hold --target-size {_as_argument(raised_room)}"
+    return message
+
+
+def _other_policy(sizer: Sizer) -> str:
+    is_flexible = any(rule.flexible for rule in sizer.ladder[0].policy.rules)
+    return "" if is_flexible else "; policy balanced can go smaller"
+
+
+def _gain_from_raising(sizer: Sizer, chosen: list[Entry], mac: Mac, cache: Cache) -> list[str]:
+    raised_room = mac.room(cache.nbytes, raised=True)
+    sensitivity = Sensitivity(sizer.ladder[0].layout)
+    kl = sensitivity.expected_kl(chosen)
+    if kl < _NEGLIGIBLE_KL or sensitivity.expected_kl(sizer.choose(raised_room) or chosen) >= _WORTH_RAISING * kl:
+        return []
+    return [
+        f"After `{mac.raising_command}`, the {mac.memory_gb} GB Mac would hold a better build: "
+        f"--target-size {_as_argument(raised_room)}."
+    ]
+
+
+def _as_argument(nbytes: int) -> str:
+    return f"{nbytes // 10**8 / 10:g}GB"
+
+
+def _same_builds(builds: list[Build]) -> list[str]:
+    first_with: dict[tuple[Entry, ...], Build] = {}
+    notes = []
+    for build in builds:
+        first = first_with.setdefault(build.entries, build)
+        if first is not build:
+            notes.append(f"The {build.name} build has the same weights as the {first.name} build.")
+    return notes

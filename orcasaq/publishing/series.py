@@ -1,0 +1,38 @@
+"""The names of the repos that hold one model's widths."""
+
+import re
+from typing import NamedTuple
+
+# A build's name as people write it, as a word of a repo's name. A model's own size, such as 70B, is not one.
+_WIDTH = r"\d[-_]?bits?|mac[-_]?\d+(?:GB)?|\d+(?:\.\d+)?(?:[KMGT]i?B|bytes)"
+_WIDTH_IN_NAME = re.compile(rf"(?<![^-_./])(?:{_WIDTH})(?![^-_.])", re.IGNORECASE)
+
+
+class Series(NamedTuple):
+    """Repos whose names differ only in one word, the width."""
+
+    before: str
+    given: str  # The word as the user wrote it, if the name had one.
+    after: str
+
+    @classmethod
+    def of(cls, repo: str) -> "Series":
+        words = list(_WIDTH_IN_NAME.finditer(repo, repo.index("/") + 1))
+        if not words:
+            return cls(f"{repo}-", "", "")
+        word = words[-1]
+        return cls(repo[: word.start()], word[0], repo[word.end() :])
+
+    def repo_of(self, build_name: str) -> str:
+        word = self.given if _plain(self.given) == _plain(build_name) else build_name
+        return f"{self.before}{word}{self.after}"
+
+    def holds(self, repo: str) -> bool:
+        pattern = f"{re.escape(self.before)}(?:{_WIDTH}){re.escape(self.after)}"
+        return bool(re.fullmatch(pattern, repo, re.IGNORECASE))
+
+
+def _plain(word: str) -> str:
+    """The same for 4bit and 4-Bits, and for mac128 and 128GB."""
+    word = re.sub(r"[-_]", "", word.lower()).replace("bits", "bit")
+    return re.sub(r"mac(\d+)(gb)?", r"\1gb", word)
