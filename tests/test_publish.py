@@ -687,3 +687,105 @@ def test_the_card_names_the_runtimes_that_were_checked_and_what_a_custom_tokeniz
     assert all(f"{name} {number} loads the 4-bit build." in card.text for name, number in versions.items())
     install, generate = code_blocks(card, "sh")[0].splitlines()
     assert install.endswith(" tiktoken") and "--trust-remote-code" in generate
+
+
+def test_a_collapsed_build_is_refused_unless_told_otherwise(hub, widths, publish):
+    evaluate(widths / "2bit", kl_mean=5.1, perplexity_change=139.9)
+    with pytest.raises(OrcaError, match=r"collapsed: .*2bit has a KL of 5\.10.*--allow-collapsed"):
+        publish(widths)
+    assert not hub.requests
+    publish(widths, allow_collapsed=True)
+    assert "| 5.1 (" in card_of(hub.repos["me/tiny-2bit"]).text
+
+
+def test_an_unmeasured_build_that_is_likely_poor_is_pointed_out(widths, publish):
+    assert publish(widths, dry_run=True)["notes"] == [
+        "The 2-bit build is likely to be poor, and unmeasured. Run `orcasaq eval` on it."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "width", "expected"),
+    [
+        ("me/Tiny-4bit-MLX", "4bit", ["me/Tiny-4bit-MLX"]),
+        ("me/Tiny_4-Bit", "4bit", ["me/Tiny_4-Bit"]),
+        ("me/Tiny-4Bit-MLX", "", ["me/Tiny-4Bit-MLX", "me/Tiny-2bit-MLX"]),
+        ("me/Tiny-4bit", "2bit", ["me/Tiny-2bit"]),
+        ("me/Tiny-128GB", "4bit", ["me/Tiny-128GB-4bit"]),
+        ("4bit/Tiny-70B-orbit", "4bit", ["4bit/Tiny-70B-orbit-4bit"]),
+    ],
+)
+def test_a_name_holds_its_width_once(built, publish, given, width, expected):
+    assert [repo["repo"] for repo in publish(built / width, given, dry_run=True)["repos"]] == expected
+
+
+def test_builds_for_macs_are_published_under_their_names(hub, releases, out, publish):
+    convert(releases(), out, mac=16, target_size="600kB", runtime_check=True)
+    publish(out)
+    assert sorted(hub.repos) == ["me/tiny-600KB", "me/tiny-mac16"]
+    publish(out, "me/all", layout="folders")
+    publish(out / "mac16", "me/all", layout="folders")
+    assert "| 600KB | `600KB/` |" in card_of(hub.repos["me/all"]).text
+
+
+def test_a_card_links_the_widths_that_were_published_earlier(hub, widths, local, publish):
+    evaluate(widths / "2bit")
+    publish(widths / "2bit")
+    publish(local, "me/other")
+    hub.repos["me/tiny-8bit"] = hub.repos.pop("me/other-4bit")  # Of another source.
+    hub.repos["me/tiny-3bit"] = Repo({"orcasaq.json": b"damaged"})
+    publish(widths / "4bit")
+    text = card_of(hub.repos["me/tiny-4bit"]).text
+    assert "| 2-bit | [me/tiny-2bit](" in text and "| 2-bit | built-in" in text
+    assert "tiny-8bit" not in text and "tiny-3bit" not in text
+    assert hub.repos["me/tiny-2bit"].commits == 1
+
+    hub.repos["me/tiny-4bit"].private = False
+    publish(widths / "4bit", public=True)
+    assert "tiny-2bit" not in card_of(hub.repos["me/tiny-4bit"]).text
+
+
+def test_republishing_keeps_what_a_person_added_where_they_put_it(hub, widths, publish):
+    publish(widths / "4bit")
+    repo = hub.repos["me/tiny-4bit"]
+    additions = {
+        "quantized with OrcaSAQ.\n": "Thanks to **everyone**.\n",
+        "Not measured: 4-bit.\n": "\n## Our tests\n\n```python\nprint(1)\n\n# Run it\n```\n\n| a |\n|---|\n| 1 |\n",
+        "tags:\n": "- chat\n",
+        "library_name: mlx\n": "language: [fr]\n",
+    }
+    card = repo.files["README.md"].decode().replace("text-generation", "translation") + "\nSigned, Zoë\n"
+    for place, addition in additions.items():
+        card = card.replace(place, place + addition)
+    repo.files["README.md"] = card.replace("\n", "\r\n").encode()
+
+    evaluate(widths / "4bit")
+    publish(widths / "4bit")
+    card = card_of(repo)
+    assert (card.data.language, card.data.pipeline_tag) == (["fr"], "translation")
+    assert card.data.tags == ["mlx", "orcasaq", "4-bit", "chat"]
+    assert "Not measured" not in card.text
+    in_order = ["with OrcaSAQ.", "Thanks to", "## Widths", "Mean KL", additions["Not measured: 4-bit.\n"], "## Run it"]
+    places = [card.text.index(part) for part in [*in_order, "Signed, Zoë"]]
+    assert places == sorted(places)
+    commits = repo.commits
+    publish(widths / "4bit")
+    assert repo.commits == commits
+
+
+def test_a_card_of_the_first_version_is_replaced_but_for_its_notes(hub, publish):
+    build = STORED / "measured" / "build"
+    first_card = (STORED / "measured" / "card.md").read_text()
+    new_card = publish(build, dry_run=True)["repos"][0]["card"]
+    edited = first_card.replace("## Widths", "Mind the licence.\n\n## Widths")
+    hub.repos["me/tiny-4bit"] = Repo(contents(build) | {"README.md": edited.encode()})
+    assert publish(build)["repos"][0]["card"] == new_card.replace("## Widths", "Mind the licence.\n\n## Widths")
+
+
+def test_a_recipe_is_copied_from_a_build_on_the_hub(hub, widths, releases, publish, client):
+    publish(widths / "2bit")
+    expected = manifest_of(widths / "2bit")["summary"]["roles"]
+    for _ in ("from its manifest", "as another tool's build"):
+        planned = client.submit(orcasaq.plan, releases(), policy="me/tiny-2bit", runtime_check=False).result()
+        assert planned["builds"][0]["roles"] == expected
+        hub.repos["me/tiny-2bit"].files.pop("orcasaq.json", None)

@@ -75,7 +75,7 @@ class Destination:
         if folder not in self._replaced:
             manifest = read_manifest(folder)
             if manifest is None:
-                if contents := _contents(folder):
+                if contents := [name for name in _contents(folder) if folder / name not in self._replaced]:
                     raise OrcaError(f"{folder} is not empty: it holds {some(contents)}. Give a new or empty folder")
                 return True
             fault = self._fault_of(folder, manifest, settings)

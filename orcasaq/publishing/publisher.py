@@ -13,9 +13,8 @@ from .card import write_card
 from .failures import hub_errors
 from .remote import Remote, inspect_repo
 from .results import Publication, PublishedRepo
-from .series import Series
 from .siblings import find_published_widths
-from .targets import Target, check_layout, check_repo_id, choose_targets
+from .targets import Target, check_layout, check_repo_id, choose_targets, series_of
 from .upload import Change, upload
 from .widths import Width
 
@@ -51,7 +50,7 @@ def publish_builds(
         homes |= dict.fromkeys([*target.builds, *remote.kept], target)
     if layout == "repos" and not dry_run:
         with hub_errors(repo):
-            homes |= find_published_widths(api, Series.of(repo), targets, public)
+            homes |= find_published_widths(api, series_of(builds, repo), targets, public)
     changes = []
     for target, remote in zip(targets, remotes):
         card = write_card(target, homes, base_model, remote.card)

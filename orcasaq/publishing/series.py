@@ -16,8 +16,11 @@ class Series(NamedTuple):
     after: str
 
     @classmethod
-    def of(cls, repo: str) -> "Series":
-        words = list(_WIDTH_IN_NAME.finditer(repo, repo.index("/") + 1))
+    def of(cls, repo: str, build_names: list[str]) -> "Series":
+        """A word of another kind than the builds' names, such as 128GB beside 4bit, is part of the model's name."""
+        kinds = {_is_in_bits(name) for name in build_names}
+        found = _WIDTH_IN_NAME.finditer(repo, repo.index("/") + 1)
+        words = [word for word in found if _is_in_bits(word[0]) in kinds]
         if not words:
             return cls(f"{repo}-", "", "")
         word = words[-1]
@@ -30,6 +33,10 @@ class Series(NamedTuple):
     def holds(self, repo: str) -> bool:
         pattern = f"{re.escape(self.before)}(?:{_WIDTH}){re.escape(self.after)}"
         return bool(re.fullmatch(pattern, repo, re.IGNORECASE))
+
+
+def _is_in_bits(word: str) -> bool:
+    return _plain(word).endswith("bit")
 
 
 def _plain(word: str) -> str:

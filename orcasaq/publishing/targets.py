@@ -42,13 +42,17 @@ class Target:
 def choose_targets(builds: list[LocalBuild], repo: str, layout: str) -> list[Target]:
     if layout == "folders":
         return [Target(repo, tuple(builds), in_folders=True)]
-    series = Series.of(repo)
+    series = series_of(builds, repo)
     targets = []
     for build in builds:
         own_repo = series.repo_of(build.manifest.name)
         check_repo_id(own_repo)  # The ending may have made it too long.
         targets.append(Target(own_repo, (build,), in_folders=False))
     return targets
+
+
+def series_of(builds: list[LocalBuild], repo: str) -> Series:
+    return Series.of(repo, [build.manifest.name for build in builds])
 
 
 def check_layout(layout: str) -> None:
