@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from orcasaq.errors import naming_extras
 
+from .environment import prepare_torch
+
 if TYPE_CHECKING:
     from orcasaq.planning.policy import Policy
 
@@ -19,6 +21,7 @@ def evaluate(
     text: str | Path | None = None,
     *,
     max_tokens: int = 16384,
+    window: int = 256,
     revision: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
@@ -27,13 +30,14 @@ def evaluate(
     """Measure perplexity, KL and top-1 agreement against the source. OrcaSAQ's builds keep theirs for the card.
 
     Args:
-        builds: An MLX build, ours or another tool's, or a folder of widths, or several of either.
+        builds: An MLX build, ours or another tool's, as a folder or a Hub id; or a folder of widths; or several.
         source: The release that they were made from: a folder, or a Hub id such as "owner/name".
-        text: A .txt, .jsonl or .json file to measure on. The default is the built-in evaluation text.
+        text: A file, a folder or hf://datasets/... to measure on. The default is the built-in evaluation text.
         max_tokens: The most of the text to use.
+        window: How many tokens the model sees together.
         revision: A branch, tag or commit of a Hub source. The default is the one that the first build was made from.
         device: Where the model runs: "auto", "cuda", "mps" or "cpu".
-        dtype: The arithmetic: "float32", "bfloat16", "float16", or "auto" for float32 if a layer is under 4 GiB.
+        dtype: The arithmetic: "auto", which is float32, or "bfloat16" or "float16".
         progress: Whether to show warnings and progress bars on stderr.
 
     Returns:
@@ -43,12 +47,21 @@ def evaluate(
     Raises:
         OrcaError: For bad input, a damaged source, another source than a build's own, or its calibration text.
     """
+    prepare_torch()
     with naming_extras():
         from .evaluation import evaluate_builds
 
         given = [builds] if isinstance(builds, str | Path) else list(builds)
         results = evaluate_builds(
-            given, source, text, max_tokens=max_tokens, revision=revision, device=device, dtype=dtype, progress=progress
+            given,
+            source,
+            text,
+            max_tokens=max_tokens,
+            window=window,
+            revision=revision,
+            device=device,
+            dtype=dtype,
+            progress=progress,
         )
     return [result.as_plain_data() for result in results]
 
@@ -56,15 +69,18 @@ def evaluate(
 def audit(
     source: str | Path,
     out: str | Path,
-    bits: int | None = None,
+    bits: int | str | Iterable[int] | None = None,
     policy: "str | Path | Policy | None" = None,
     rounding: str = "search",
     *,
     calib: str | Path | None = None,
     text: str | Path | None = None,
-    target_size: str | int | None = None,
+    mac: int | str | Iterable[int | str] | None = None,
+    target_size: int | str | Iterable[int | str] | None = None,
+    context: int | str | None = None,
     scheme: str | None = None,
-    max_tokens: int = 1536,
+    max_tokens: int = 896,
+    window: int = 128,
     max_measurements: int = 0,
     family: str | Path | None = None,
     revision: str | None = None,
@@ -76,20 +92,23 @@ def audit(
 
     Args:
         source: The release: a folder, or a Hub id such as "owner/name".
-        out: The folder for policy.yaml, report.json, report.html, and the measurements so far.
-        bits: The base width. The default is the policy's own, or 4.
-        policy: The prior: the name of a built-in policy, or a YAML file. The default is "orcasaq".
+        out: The folder for the policies, report.json, report.html, and the measurements so far.
+        bits: The base width, or several: 4, [6, 4] or "6,4". Each gets a policy.
+        policy: The prior: as in `orcasaq.convert`, and with the same default.
         rounding: "search" or "nearest", as in `orcasaq.convert`.
-        calib: The text file that the fit sees. The default is the built-in calibration text.
-        text: The held-out text file that verdicts and policies are measured on. The default is the built-in one.
-        target_size: In place of `bits`, the most that a build's folder may take: bytes, "96GB" or "90GiB".
+        calib: The text that the fit sees. The default is the built-in calibration text.
+        text: The held-out text that verdicts and policies are measured on. The default is the built-in one.
+        mac: In place of `bits`, one Mac or several, as in `orcasaq.plan`.
+        target_size: In place of `bits`, one size or several, as in `orcasaq.plan`.
+        context: The tokens whose KV cache a Mac must hold too.
         scheme: A torchao kernel to measure in place of MLX's widths: "w8a8", "int8wo" or "int4wo". Nothing is fitted.
         max_tokens: The most of `calib` to use. Of `text`, two thirds more is used, and at least five windows.
+        window: How many tokens the model sees together.
         max_measurements: Neighbouring layers are merged into one unit to stay within this. 0 is no limit.
         family: A YAML file that describes the architecture.
         revision: A branch, tag or commit of a Hub source.
         device: Where the model runs: "auto", "cuda", "mps" or "cpu".
-        dtype: The arithmetic: "float32", "bfloat16", "float16", or "auto" for float32 if a layer is under 4 GiB.
+        dtype: The arithmetic: "auto", which is float32, or "bfloat16" or "float16".
         progress: Whether to show warnings, the cost and progress bars on stderr.
 
     Returns:
@@ -98,23 +117,33 @@ def audit(
     Raises:
         OrcaError: For bad input, a damaged source, too little text, or a folder that holds something else.
     """
+    prepare_torch()
     with naming_extras():
-        from .auditing.auditor import run_audit
-        from .auditing.request import Request
+        from orcasaq.planning.request import Request
 
-        request = Request(
-            source=source,
-            bits=bits,
-            policy=policy or "orcasaq",
-            rounding=rounding,
-            calib=calib,
-            text=text,
+        from .auditing.auditor import run_audit
+        from .auditing.request import AuditRequest
+        from .schemes import data_free_rounding
+
+        builds = Request(
+            source,
+            bits,
+            policy,
+            data_free_rounding(rounding),
+            mac=mac,
             target_size=target_size,
-            scheme=scheme,
-            max_tokens=max_tokens,
-            max_measurements=max_measurements,
+            context=context,
             family=family,
             revision=revision,
+        )
+        request = AuditRequest(
+            builds=builds,
+            calib=calib,
+            text=text,
+            scheme=scheme,
+            max_tokens=max_tokens,
+            window=window,
+            max_measurements=max_measurements,
             device=device,
             dtype=dtype,
         )

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,29 +13,33 @@ from orcasaq.artifact.naming import find_builds
 from orcasaq.artifact.reader import BuildReader
 from orcasaq.documents import write_atomically
 from orcasaq.errors import OrcaError
+from orcasaq.planning.tracing.tracer import find_layout
 from orcasaq.plots import frontier_plot
 from orcasaq.progress import tell
+from orcasaq.source.checkpoint import HUB_ID, Checkpoint
 from orcasaq.verifying.identity import SourceIdentity
 
 from . import texts
 from .bootstrap import Estimate, estimate_mean, estimate_percentile
+from .running.built import Built
 from .running.measure import Measurement, measure, vocabulary_size
 from .running.runner import Runner
-from .running.variants import Built, Candidate
-
-WINDOW = 256
+from .running.variants import Candidate
 
 
 class EvaluatedBuild(NamedTuple):
     """One build's figures, and any reasons not to trust them."""
 
-    folder: Path
+    place: Path | str  # Its folder, or its Hub id.
     reader: BuildReader
     evaluation: Evaluation
     warnings: list[str]
 
     def as_plain_data(self) -> dict[str, Any]:
-        return {"build": str(self.folder), "warnings": list(self.warnings)} | self.evaluation.model_dump()
+        return {"build": str(self.place), "warnings": list(self.warnings)} | self.evaluation.model_dump()
+
+
+Readers = dict[Path | str, BuildReader]
 
 
 def evaluate_builds(
@@ -44,6 +48,7 @@ def evaluate_builds(
     text: str | Path | None,
     *,
     max_tokens: int,
+    window: int,
     revision: str | None,
     device: str,
     dtype: str,
@@ -51,36 +56,37 @@ def evaluate_builds(
 ) -> list[EvaluatedBuild]:
     """The arguments are those of `firefly_bridge.evaluate`."""
     readers = _open_builds(builds)
-    corpus = texts.read_corpus(text or texts.EVALUATION)
+    corpus = texts.read_corpus(texts.EVALUATION if text is None else text)
     _refuse_calibration_text(readers, corpus)
 
     first = next(iter(readers.values()))
-    layout = first.layout_of(source, revision)
+    checkpoint = first.open_source(source, revision)
+    _refuse_wrong_source(readers, lambda reader: _may_be_source_of(reader, checkpoint))
+    layout = find_layout(checkpoint, first.family)
     runner = Runner(layout, device, dtype)
-    batches = texts.make_batches(texts.cut_windows(corpus, runner.tokenizer, WINDOW, max_tokens))
-    _refuse_wrong_source(readers, SourceIdentity(layout, progress))  # Last, as it reads the whole source.
-
+    windows = texts.cut_windows(corpus, runner.tokenizer, window, max_tokens)
+    batches = texts.make_batches(windows, tokens=runner.budget.run_tokens)
     candidates = [built_candidate(runner, reader) for reader in readers.values()]
+
+    identity = SourceIdentity(layout, progress)
+    runner.loader.surveyor = identity.surveyor
     reference, *measurements = measure(runner, [{}, *candidates], batches, label="Evaluating" if progress else None)
+    _refuse_wrong_source(readers, identity.is_source_of)  # Only now is the source's checksum known.
+    identity.record()  # Raises if the source is damaged. For other tools' builds, nothing has asked yet.
     warnings = warn_of_chance(reference.perplexity, runner, progress)
 
-    used = TextRecord(name=corpus.name, tokens=texts.count_tokens(batches))
+    used = TextRecord(name=corpus.name, tokens=texts.count_tokens(batches), window=window)
     results = []
-    for (folder, reader), measured in zip(readers.items(), measurements):
+    for (place, reader), measured in zip(readers.items(), measurements):
         evaluation = summarize(measured, reference, used, runner.dtype_name, reader.tensor_bytes)
-        results.append(EvaluatedBuild(folder, reader, evaluation, warnings))
+        results.append(EvaluatedBuild(place, reader, evaluation, warnings))
     _save(results)
     return results
 
 
 def built_candidate(runner: Runner, reader: BuildReader) -> Candidate:
     """The weights that a build holds."""
-    built = Built(reader)
-    candidate = dict.fromkeys(runner.sites, built)
-    for site in runner.outer_sites:
-        if not built.differs(site, runner.layout):  # An unchanged head needn't be swapped for every window.
-            del candidate[site]
-    return candidate
+    return Built(reader, reader.arrange(runner.layout.source)).candidate(runner.sites)
 
 
 def warn_of_chance(source_perplexity: float, runner: Runner, progress: bool) -> list[str]:
@@ -129,30 +135,35 @@ def _perplexity_change(measured: Measurement, reference: Measurement) -> Estimat
     return Estimate(change, np.expm1(log_ratio.resampled), log_ratio.windows)
 
 
-def _open_builds(builds: Sequence[str | Path]) -> dict[Path, BuildReader]:
+def _open_builds(builds: Sequence[str | Path]) -> Readers:
     if not builds:
         raise OrcaError("there is nothing to evaluate: give at least one build")
-    readers = {}
+    readers: Readers = {}
     for build in builds:
-        for folder in find_builds(build):
-            readers[folder] = BuildReader(folder)
+        if isinstance(build, str) and HUB_ID.fullmatch(build) and not Path(build).exists():
+            readers[build] = BuildReader(build)
+        else:
+            readers |= {folder: BuildReader(folder) for folder in find_builds(build)}
     return readers
 
 
-def _refuse_calibration_text(readers: dict[Path, BuildReader], corpus: texts.Corpus) -> None:
+def _refuse_calibration_text(readers: Readers, corpus: texts.Corpus) -> None:
     for folder, reader in readers.items():
         calibration = reader.manifest.calibration if reader.manifest else None
         if calibration and calibration.sha256 == corpus.sha256:
             raise OrcaError(f"{folder} was calibrated on this same text, so the result would flatter it")
 
 
-def _refuse_wrong_source(readers: dict[Path, BuildReader], identity: SourceIdentity) -> None:
-    for folder, reader in readers.items():
-        if reader.manifest and not identity.is_source_of(reader):
+def _may_be_source_of(reader: BuildReader, source: Checkpoint) -> bool:
+    return reader.manifest is None or reader.manifest.source.fingerprint == source.fingerprint
+
+
+def _refuse_wrong_source(readers: Readers, is_source_of: Callable[[BuildReader], bool]) -> None:
+    for place, reader in readers.items():
+        if reader.manifest and not is_source_of(reader):
             raise OrcaError(
-                f"{folder} was not made from this source: its own, {reader.manifest.source.name}, had other weights"
+                f"{place} was not made from this source: its own, {reader.manifest.source.name}, had other weights"
             )
-    identity.record()  # Raises if the source is damaged. For other tools' builds, nothing has looked yet.
 
 
 def _save(results: list[EvaluatedBuild]) -> None:
@@ -161,13 +172,13 @@ def _save(results: list[EvaluatedBuild]) -> None:
     series = defaultdict(list)
     for result in results:
         manifest = result.reader.manifest
-        if manifest and os.access(result.folder, os.W_OK):
-            ours.append((result, manifest))
+        if manifest and isinstance(result.place, Path) and os.access(result.place, os.W_OK):
+            ours.append((result.place, manifest, result.evaluation))
             point = (result.evaluation.tensor_bytes, result.evaluation.kl_mean, manifest.label)
             series[f"{manifest.policy['name']}, {manifest.rounding}"].append(point)
     if not ours:
         return
     plot = frontier_plot(series)
-    for result, manifest in ours:
-        write_atomically(result.folder / EVALUATION_PLOT, plot)
-        write_evaluation(result.folder, manifest, result.evaluation)
+    for folder, manifest, evaluation in ours:
+        write_atomically(folder / EVALUATION_PLOT, plot)
+        write_evaluation(folder, manifest, evaluation)

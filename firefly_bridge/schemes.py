@@ -15,9 +15,11 @@ from orcasaq.planning.layout import Layout
 from orcasaq.rounding.kernels import matrices
 from orcasaq.rounding.methods import Quantize, Rounding
 
-from .running.sites import Loaded, Site
+from .running.assembling import Weights
+from .running.modules import Loaded, each_matrix
+from .running.sites import Site
 from .running.skeleton import silence_torchao
-from .running.variants import SOURCE, Rounded, Variant, stored_forms
+from .running.variants import SOURCE, Order, Rounded, Variant
 
 TORCHAO = ("w8a8", "int8wo", "int4wo")
 MLX_BITS = {f"mlx{bits}": bits for bits in BITS}
@@ -79,16 +81,17 @@ class Torchao:
     def variant(self, site: Site, layout: Layout) -> Variant:
         return self
 
-    def load(self, site: Site, layout: Layout) -> list[Loaded]:
-        return [Loaded(self.quantize(original.weight)) for original in SOURCE.load(site, layout)]
+    def load(self, order: Order) -> Weights:
+        originals = SOURCE.load(order)
+        return lambda: [Loaded(self.quantize(matrix)) for matrix in each_matrix(originals())]
 
     def obstacle(self, site: Site, layout: Layout) -> str | None:
-        if not site.linears:
+        if not site.matrices:
             return "it is not a plain linear layer in transformers"
         return self._trial(site).obstacle
 
     def exact_bytes(self, site: Site) -> int:
-        return self._trial(site).nbytes * len(site.linears)
+        return self._trial(site).nbytes * site.matrices
 
     def nominal_bytes(self, site: Site) -> int:
         weights = site.tensor.size
@@ -163,10 +166,10 @@ class Mlx:
 
     def variant(self, site: Site, layout: Layout) -> Variant:
         action = self._action(layout.dtype)
-        return Rounded(tuple(action for _ in stored_forms(site, layout)))
+        return Rounded(tuple(action for _ in site.forms))
 
     def obstacle(self, site: Site, layout: Layout) -> str | None:
-        for form in stored_forms(site, layout):
+        for form in site.forms:
             if is_copied_at(layout, form, self.quant.bits):
                 return "a build copies it from the source with no error at this width"
             columns = form.shape[-1]

@@ -99,6 +99,8 @@ def convert(
     runtime_check: bool = True,
     force: bool = False,
     calib: str | Path | None = None,
+    max_tokens: int | None = None,
+    window: int | None = None,
     device: str = "auto",
     threads: int | None = None,
     scheduler: str | None = None,
@@ -110,7 +112,9 @@ def convert(
         out: The build's folder. Several builds go in folders in it, such as 4bit, mac128 and 96GB.
         rounding: "search", which needs no data; "nearest", as `mx.quantize` does; or "calibrated".
         force: Whether to replace a different or damaged build of ours, or another unfinished job.
-        calib: A text file for calibrated rounding. The default is the built-in text.
+        calib: Text for calibrated rounding: a file, a folder or hf://datasets/... The default is the built-in text.
+        max_tokens: The most of that text to use. The default is 32,768.
+        window: How many of its tokens the model sees together. The default is 512.
         device: Where calibration runs the model: "auto", "cuda", "mps" or "cpu".
         threads: The default is one a core, or 8 for a Hub source.
         scheduler: The address of a dask.distributed cluster to run on.
@@ -134,8 +138,8 @@ def convert(
 
     method = Rounding.parse(rounding)
     is_calibrated = method.needs_data
-    if calib and not is_calibrated:
-        raise OrcaError("calibration text is used only by --rounding calibrated")
+    if not is_calibrated and (calib, max_tokens, window) != (None, None, None):
+        raise OrcaError("calibration text, --max-tokens and --window are used only by --rounding calibrated")
     if scheduler and is_calibrated:
         raise OrcaError("calibrated rounding runs the model layer by layer, so it can't use a cluster")
     if threads is not None and threads < 1:
@@ -173,9 +177,13 @@ def convert(
     with ExitStack() as stack, naming_extras():
         calibrator = None
         if is_calibrated:
+            from firefly_bridge.environment import prepare_torch
+
+            prepare_torch()
             from firefly_bridge.calibrate.calibrator import FeedbackCalibrator
 
-            calibrator = FeedbackCalibrator(planned.layout, calib, device)
+            calibrator = FeedbackCalibrator(planned.layout, calib, device, max_tokens, window)
+            planned = planned.calibrating(calibrator.tensors)
         workers: Workers = Threads(threads or threads_to_read(planned.layout.source.store))
         if scheduler:
             from .converting.cluster import Cluster

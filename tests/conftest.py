@@ -7,6 +7,7 @@ import sys
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run one process a core.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or transformers, as the oracle, would download kernels on a GPU.
 
 
 @pytest.fixture(scope="session")

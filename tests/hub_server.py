@@ -88,7 +88,7 @@ class Handler(BaseHTTPRequestHandler):
         "POST /api/repos/create": "create",
         "GET /api/models": "search",
         rf"GET /api/models/{REPO}(?:/revision/main)?": "info",
-        rf"(?:GET|HEAD) /{REPO}/resolve/(\w+)/(.+)": "download",
+        rf"(?:GET|HEAD) (?:/datasets)?/{REPO}/resolve/(\w+)/(.+)": "download",
         rf"POST /api/models/{REPO}/preupload/main": "preupload",
         rf"POST /{REPO}\.git/info/lfs/objects/batch": "batch",
         r"PUT /storage/(\w+)": "store",
@@ -145,7 +145,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def download(self, name, revision, path):
         data = self.server.repos[name].files[path]
-        return 200, data, ("ETag", f'"{oid(path, data)}"'), ("X-Repo-Commit", revision)
+        return 200, data, ("ETag", f'"{oid(path, data)}"'), ("X-Repo-Commit", self.server.repos[name].sha)
 
     def preupload(self, name):
         held = self.server.repos[name].files

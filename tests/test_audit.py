@@ -12,7 +12,9 @@ from firefly_bridge import audit, evaluate
 from firefly_bridge.auditing import ledger
 from firefly_bridge.auditing.page import render_page
 from firefly_bridge.auditing.report import read_report
+from firefly_bridge.running.runner import Runner
 from orcasaq import OrcaError
+from orcasaq.artifact.manifest import read_manifest
 
 QUICK = {"max_tokens": 640, "progress": False, "device": "cpu"}
 STORED = Path(__file__).with_name("stored") / "measured"
@@ -25,20 +27,19 @@ class Interrupted(Exception):
 
 
 @pytest.fixture
-def stop_at_the_units(monkeypatch):
-    """An audit gets no further than measuring its source."""
+def stop_at_the_fit(monkeypatch):
+    """An audit gets no further than its first read of the source."""
 
     def interrupt(*_):
         raise Interrupted
 
-    monkeypatch.setattr(ledger.Ledger, "scores", interrupt)
+    monkeypatch.setattr("firefly_bridge.auditing.auditor.plan_contenders", interrupt)
 
 
 def kl_of_build(build, source, report):
     """By `eval`, on the very windows that the audit held out."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("firefly_bridge.evaluation.WINDOW", 128)
-        (result,) = evaluate(build, source, max_tokens=report["held_out"]["tokens"], progress=False, device="cpu")
+    tokens = report["held_out"]["tokens"]
+    (result,) = evaluate(build, source, max_tokens=tokens, window=128, progress=False, device="cpu")
     return result["kl_mean"]
 
 
@@ -85,10 +86,11 @@ def test_the_fitted_policy_builds_at_the_reported_size_and_kl(tmp_path, out):
     assert kl_of_build(tmp_path / "build", source, report) == pytest.approx(points["fitted"]["kl"], rel=1e-3)
 
 
-def test_a_fit_that_doesnt_clearly_win_keeps_the_prior(out):
+def test_a_fit_that_doesnt_clearly_win_keeps_the_prior(out, monkeypatch):
+    monkeypatch.setattr("firefly_bridge.auditing.fitting.judge", lambda _: "inconclusive")
     report = audit(TRAINED, out, 5, **QUICK)
     assert report["chosen"] == "prior" and "keeps the prior" in report["conclusion"]
-    assert plan(TRAINED, policy=out / "policy.yaml")["builds"] == plan(TRAINED, 5, "orcasaq")["builds"]
+    assert plan(TRAINED, policy=out / "policy.yaml")["builds"] == plan(TRAINED, 5)["builds"]
     assert "no shared expert" in verdict(report, "shared", "down")["reason"]
 
 
@@ -97,7 +99,7 @@ def test_the_command_fits_a_target_size_that_the_runtime_loads(releases, tmp_pat
     source.symlink_to(shutil.copytree(releases("glm5_next"), tmp_path / "<b>glm"))
     result = cli("audit", source, "-o", out, "--target-size", "900kB", "--max-tokens", 640)
     assert result.stdout.startswith(f"Warning: {CHANCE}")
-    assert result.stderr.index(CHANCE) < result.stderr.index("Cost: up to") < result.stderr.index("Units")
+    assert result.stderr.index("Cost: up to") < result.stderr.index("Units") < result.stderr.index(CHANCE)
     convert(source, tmp_path / "build", policy=out / "policy.yaml")
     assert sum(map(len, contents(tmp_path / "build").values())) <= 900_000
     assert mlx_logits(tmp_path / "build").shape == (1, 24, 320)
@@ -108,35 +110,67 @@ def test_the_command_fits_a_target_size_that_the_runtime_loads(releases, tmp_pat
     assert page.index("Verdicts") < page.index("Layer by role") < page.index("data:image/png")
 
 
-def test_an_audit_resumes_and_refuses_other_settings(releases, tmp_path, out, monkeypatch):
-    counts, measure = [], ledger.measure
+@pytest.mark.parametrize("layers_run", [1, 2, 3])
+def test_an_audit_resumes_after_its_last_layer_and_refuses_other_settings(
+    releases, tmp_path, out, monkeypatch, layers_run
+):
+    """The model has two layers, and the audit reads them twice."""
+    numbers = []
+    run_layer = Runner._run_layer
 
-    def counted(runner, candidates, *rest, **named):
-        counts.append(len(candidates))
-        if len(counts) == 3:
+    def counted(runner, layer, *rest):
+        numbers.append(layer.number)
+        if len(numbers) == layers_run + 1:
             raise KeyboardInterrupt
-        return measure(runner, candidates, *rest, **named)
+        return run_layer(runner, layer, *rest)
 
-    monkeypatch.setattr(ledger, "WAVE", 4)
     options = QUICK | {"max_tokens": 128}
     whole = audit(releases(), tmp_path / "whole", **options)
-    monkeypatch.setattr(ledger, "measure", counted)
+    monkeypatch.setattr("firefly_bridge.running.bookmark.SAVE_SECONDS", 0)
+    monkeypatch.setattr(Runner, "_run_layer", counted)
     with pytest.raises(KeyboardInterrupt):
         audit(releases(), out, **options)
     with pytest.raises(OrcaError, match="different rounding"):
         audit(releases(), out, rounding="nearest", **options)
     assert audit(releases(), out, **options) == whole
-    saved = json.loads((out / "measurements.json").read_text())["measured"]
-    assert sum(counts) - counts[2] == sum(map(len, saved.values())) + 1  # The source, once.
+    assert len(numbers) == 4 + 1 and contents(out) == contents(tmp_path / "whole")
+
+
+def test_one_audit_fits_every_width_or_size_from_the_policy_that_convert_would_use(releases, tmp_path, out, cli):
+    source = releases("glm5_next")
+    report = audit(source, out, "4,3", **QUICK | {"max_tokens": 256})
+    assert report["prior"] == "orcasaq" and [row["file"] for row in report["builds"]] == [
+        "policy-4bit.yaml",
+        "policy-3bit.yaml",
+    ]
+    assert {(unit["role"], tuple(unit["layers"])) for unit in report["units"]} >= {
+        ("head", ()),
+        ("embedding", ()),
+        ("attention", (0,)),  # The release leaves some of this float.
+    }
+    for row in report["builds"]:
+        points = {point["policy"]: point for point in report["frontier"] if point["build"] == row["name"]}
+        (build,) = convert(source, tmp_path / row["name"], policy=out / row["file"])["builds"]
+        assert build["tensor_bytes"] == points[row["chosen"]]["tensor_bytes"] <= points["prior"]["tensor_bytes"]
+        assert kl_of_build(tmp_path / row["name"], source, report) == pytest.approx(points[row["chosen"]]["kl"], 1e-3)
+
+    # The same folder serves other targets.
+    printed = cli("audit", source, "-o", out, "--mac", 16, "--target-size", "700kB", "--max-tokens", 256).stdout
+    assert read_report(out).prior == "balanced"
+    for line, name in zip(printed.splitlines()[-2:], ("mac16", "700KB")):
+        arguments = line.replace("OUT", str(tmp_path)).split()[1:]
+        cli(*arguments, "--no-runtime-check")
+        assert read_manifest(tmp_path / name).name == name
+    assert sum(map(len, contents(tmp_path / "700KB").values())) <= 700_000
 
 
 def test_max_measurements_merges_layers_or_refuses(releases, out):
-    with pytest.raises(OrcaError, match="at least 18 measurements"):
-        audit(releases("llama"), out, max_measurements=17, **QUICK)
+    with pytest.raises(OrcaError, match="at least 14 measurements"):
+        audit(releases("llama"), out, max_measurements=13, **QUICK)
     assert not out.exists()
-    assert [unit["layers"] for unit in audit(releases("llama"), out, max_measurements=18, **QUICK)["units"]] == [
+    assert [unit["layers"] for unit in audit(releases("llama"), out, max_measurements=14, **QUICK)["units"]] == [
         [0, 1]
-    ] * 3
+    ] * 3 + [[], []]
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "int8wo", "int4wo"])
@@ -167,7 +201,7 @@ def test_every_planned_unit_has_a_score_or_a_reason(release, out):
 
     tiny.edit_tensors(release, starve_an_expert_and_add_a_stray)
     report = audit(release, out, **QUICK | {"max_tokens": 64})
-    assert len(report["units"]) == 8 and all(unit["kl"] > 0 for unit in report["units"])
+    assert len(report["units"]) == 10 and all(unit["kl"] > 0 for unit in report["units"])
     assert [row["module"] for row in report["skipped"]] == ["model.layers.0.extra"]
 
 
@@ -179,19 +213,18 @@ def test_evaluation_text_that_the_fit_saw_is_refused(release, tmp_path, out):
 
 
 def test_an_audit_gives_the_figures_that_were_stored(out):
-    report = audit(TRAINED, out, progress=False, device="cpu")
+    report = audit(TRAINED, out, policy="orcasaq", max_tokens=1536, progress=False, device="cpu")
     stored = read_report(STORED / "audit").model_dump()
+    stored["frontier"] = [row for row in stored["frontier"] if row["bits"] == 4]
     for table in ("roles", "units", "frontier"):
-        assert len(report[table]) == len(stored[table])
+        assert len(report[table]) == len(stored[table]) + (table == "units")  # It now measures the head too.
         for row, stored_row in zip(report[table], stored[table]):
             assert (row.get("role"), row.get("policy")) == (stored_row.get("role"), stored_row.get("policy"))
-            if row.get("policy") == "fitted":  # That solver couldn't spend the budget to its last byte.
-                assert row["kl"] < 1.01 * stored_row["kl"]
+            if row.get("policy") == "fitted":
+                assert row["kl"] < stored_row["kl"]
                 continue
-            for key in stored_row.keys() - {"role", "policy", "rounding"}:
+            for key in stored_row.keys() - {"role", "policy", "rounding", "build"}:
                 assert row[key] == pytest.approx(stored_row[key], rel=5e-3), (table, key)
-    fitted_bytes = plan(TRAINED, policy=out / "policy.yaml")["builds"][0]["tensor_bytes"]
-    assert fitted_bytes == report["frontier"][5]["tensor_bytes"] <= report["frontier"][4]["tensor_bytes"]
     assert report["warnings"] == [] and report["source_perplexity"] < 257 / 2
     assert "Warning" not in (out / "report.html").read_text()
     assert report == json.loads((out / "report.json").read_text()) == read_report(out).model_dump()
@@ -217,7 +250,7 @@ def test_an_old_report_loses_its_false_intervals_and_a_newer_one_is_refused(tmp_
         read_report(tmp_path)
 
 
-def test_a_source_at_chance_is_named_before_the_long_run(releases, out, capsys, stop_at_the_units):
+def test_a_source_at_chance_is_named_before_the_second_read(releases, out, capsys, stop_at_the_fit):
     with pytest.raises(Interrupted):
         audit(releases(), out, **QUICK | {"progress": True})
     assert f"Warning: {CHANCE}" in capsys.readouterr().err
@@ -238,7 +271,7 @@ def swap_two_tokens(folder):
         (swap_two_tokens, "different tokenizer"),
     ],
 )
-def test_another_model_cant_take_over_an_audit(release, out, stop_at_the_units, change, message):
+def test_another_model_cant_take_over_an_audit(release, out, stop_at_the_fit, change, message):
     with pytest.raises(Interrupted):
         audit(release, out, **QUICK)
     before = contents(out)
@@ -252,7 +285,7 @@ def test_a_copied_renamed_and_touched_source_keeps_its_measurements(tmp_path, ou
     first = audit(TRAINED, out, **QUICK)
     copy = shutil.copytree(TRAINED, tmp_path / "renamed")
     (copy / "model.safetensors").touch()
-    monkeypatch.setattr(ledger, "measure", None)
+    monkeypatch.setattr(ledger, "measure_trials", None)
     assert audit(copy, out, **QUICK) == first | {"source": "renamed"}
     assert "Audit of renamed" in (out / "report.html").read_text()
 
@@ -265,7 +298,7 @@ def test_a_folder_of_unknown_origin_is_refused(out, name, message):
         audit(TRAINED, out, **QUICK)
 
 
-def test_a_short_evaluation_text_is_refused_with_a_length_that_would_do(tmp_path, out, stop_at_the_units):
+def test_a_short_evaluation_text_is_refused_with_a_length_that_would_do(tmp_path, out, stop_at_the_fit):
     text = tmp_path / "short.txt"
     text.write_text("é" * 256)  # Two tokens each.
     with pytest.raises(OrcaError, match=r"512 tokens make 4 of the 5 windows.* 640 tokens or more, about 320 char"):
@@ -279,18 +312,20 @@ def test_a_short_evaluation_text_is_refused_with_a_length_that_would_do(tmp_path
 def test_few_tokens_cost_the_units_their_intervals_but_not_the_verdicts(out):
     report = audit(TRAINED, out, **QUICK | {"max_tokens": 64})
     assert report["calibration"]["tokens"] == 64 and report["held_out"]["tokens"] == 640
-    assert [unit["kl_interval"] for unit in report["units"]] == [None] * 9
+    assert [unit["kl_interval"] for unit in report["units"]] == [None] * 10
     for row in report["roles"] + report["frontier"]:
         low, high = row["kl_interval"]
         assert low < row["kl"] < high
 
 
 def test_a_base_2_audit_measures_what_the_build_does(tmp_path, out, cli):
-    result = cli("audit", TRAINED, "-o", out, "--bits", 2, "--max-tokens", 640, "--device", "cpu")
-    assert result.stdout.endswith("--rounding nearest\n") and "Warning" not in result.stdout + result.stderr
+    result = cli(
+        "audit", TRAINED, "-o", out, "--bits", 2, "--policy", "orcasaq", "--max-tokens", 640, "--device", "cpu"
+    )
+    assert "Warning" not in result.stdout + result.stderr
     report = read_report(out).model_dump()
     assert report["rounding"] == "nearest" and "nearest rounding" in (out / "report.html").read_text()
-    assert {(row["bits"], row["rounding"]) for row in report["frontier"]} == {(2, "nearest"), (3, "search")}
+    assert {(row["bits"], row["rounding"]) for row in report["frontier"]} == {(2, "nearest")}
 
     built = {}
     for bits in (2, 3):
@@ -306,16 +341,19 @@ def test_a_base_2_audit_measures_what_the_build_does(tmp_path, out, cli):
     assert saved == pytest.approx(built[2]["kl"] - built[3]["kl"], rel=1e-4)
 
 
-def test_a_prior_that_is_already_the_smallest_build_is_kept(out):
-    report = audit(TRAINED, out, policy="2bit-lite", **QUICK)
-    assert report["chosen"] == "prior"
-    assert len({row["tensor_bytes"] for row in report["frontier"]}) == 1
+def test_what_the_prior_keeps_float_on_purpose_stays_float(tmp_path, out):
+    policy = write_policy(tmp_path, {"role": "head", "keep_float": True})
+    report = audit(TRAINED, out, policy=policy, **QUICK)
+    assert "head" not in {unit["role"] for unit in report["units"]}
+    roles = plan(TRAINED, policy=out / "policy.yaml")["builds"][0]["roles"]
+    assert not any(row["bits"] for row in roles if row["role"] in ("head", "embedding"))
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"bits": [4, 3]}, "one base width"),
+        ({"bits": [4, 3], "scheme": "w8a8"}, "list of bits"),
+        ({"window": 1}, "a window holds 2 to"),
         ({"scheme": "mlx4"}, "MLX widths are set by --bits"),
         ({"scheme": "w8a8", "target_size": "1GB"}, "takes no target size"),
     ],

@@ -7,12 +7,13 @@ from helpers import contents, convert, mlx_logits, mlx_tensors
 import orcasaq
 from firefly_bridge import evaluate
 from firefly_bridge.calibrate import calibrator, feedback, hessians
-from firefly_bridge.running.runner import Seen
+from firefly_bridge.running.modules import Groups
+from firefly_bridge.running.watching import Seen
 
 
 @pytest.fixture(autouse=True)
 def short_text(monkeypatch):
-    monkeypatch.setattr(calibrator, "MAX_TOKENS", 3000)
+    monkeypatch.setattr(calibrator, "CALIBRATION_TOKENS", 3000)
 
 
 @pytest.mark.parametrize("family", ["glm5_next", "qwen3_vl_moe"])
@@ -59,15 +60,15 @@ def test_an_expert_that_no_token_reaches_gets_the_data_free_fit(release, tmp_pat
 def test_several_widths_resume_to_the_same_bytes(release, tmp_path, out, monkeypatch):
     for bits in (4, 2):
         convert(release, tmp_path / "alone" / f"{bits}bit", bits, rounding="calibrated")
-    layers, real = [], calibrator.FeedbackCalibrator._round_siblings
+    layers, real = [], calibrator.round_siblings
 
-    def interrupted(self, siblings, *rest):
-        layers.append(siblings[0].tensor.layer)
+    def interrupted(watched, *rest):
+        layers.append(next(iter(watched.weights)).tensor.layer)
         if layers.count(1) == 1 and layers[-1] == 1:
             raise KeyboardInterrupt
-        return real(self, siblings, *rest)
+        return real(watched, *rest)
 
-    monkeypatch.setattr(calibrator.FeedbackCalibrator, "_round_siblings", interrupted)
+    monkeypatch.setattr(calibrator, "round_siblings", interrupted)
     with pytest.raises(KeyboardInterrupt):
         convert(release, out, "4,2", rounding="calibrated")
     before = len(layers)
@@ -88,9 +89,13 @@ def test_the_hessian_equals_a_sum_over_tokens():
     tokens = (shares.square().sum() ** 2 / shares.pow(4).sum()).item()
     trust = tokens / (tokens + 1.5 * 8)
     expected = trust * moment * 8 / np.trace(moment) + (1 - trust) * np.diag(prior.numpy())
-    found = hessians.hessian([Seen(rows[:50], shares[:50]), Seen(rows[50:], shares[50:])], prior)
+    moments = hessians.Moments(2, prior)  # The first of the two sees nothing.
+    for part in (slice(50), slice(50, 90)):
+        counts = [0, len(rows[part])]
+        moments.add(Seen(rows[part], shares[part], Groups(counts, torch.tensor(counts, dtype=torch.int32))))
+    unreached, found = moments.take_hessians()
     np.testing.assert_allclose(found, expected, atol=1e-5)
-    assert torch.equal(hessians.hessian([], prior), prior.diag())
+    assert torch.equal(unreached, prior.diag())
 
 
 def test_a_resumed_calibration_redoes_a_layer_that_was_damaged_or_rests_on_other_weights(
@@ -101,7 +106,7 @@ def test_a_resumed_calibration_redoes_a_layer_that_was_damaged_or_rests_on_other
             patch.setattr("orcasaq.converting.job.Job.finish", lambda *_: 1 / 0)
             convert(release, out, rounding="calibrated")
 
-    monkeypatch.setattr(calibrator, "MAX_TOKENS", 600)
+    monkeypatch.setattr(calibrator, "CALIBRATION_TOKENS", 600)
     stop_at_the_end(tmp_path / "other-weights")
     tiny.edit_tensors(release, lambda tensors: tensors["model.embed_tokens.weight"].neg_() is None)
     stop_at_the_end(tmp_path / "damaged")

@@ -60,7 +60,7 @@ def make_source(releases, family, encoding, folder):
 def test_every_build_verifies_against_its_source_and_runs(
     releases, tmp_path, out, monkeypatch, rounding, policy, encoding, family, bits
 ):
-    monkeypatch.setattr(calibrator, "MAX_TOKENS", 600)
+    monkeypatch.setattr(calibrator, "CALIBRATION_TOKENS", 600)
     source = make_source(releases, family, encoding, tmp_path / "source")
     rules = POLICIES[policy]
     summary = convert(source, out, bits, write_policy(tmp_path, *rules) if rules else policy, rounding)

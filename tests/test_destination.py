@@ -1,5 +1,7 @@
 """Adding builds to a folder, and replacing them."""
 
+from types import SimpleNamespace
+
 import pytest
 import tiny
 from helpers import contents, convert, count_writes
@@ -109,3 +111,39 @@ def test_a_refused_job_replaces_nothing(release, out):
     tiny.fine_tune(release)
     convert(release, out, force=True)
     assert contents(out) != before and verify(out, release)[0].ok
+
+
+def test_the_old_build_outlasts_a_replacement_that_fails(release, out):
+    tiny.edit_tensors(release, lambda tensors: tensors | {"model.norm.weight": tensors["model.norm.weight"] * 1e6})
+    convert(release, out)
+    before = contents(out)
+    with pytest.raises(OrcaError, match=r"too large for F16.*is kept in .*\.orcasaq-replaced"):
+        convert(release, out, dtype="float16", force=True)
+    assert contents(out / ".orcasaq-replaced") == before
+    convert(release, out, force=True)
+    assert contents(out) == before
+
+
+def test_a_build_is_replaced_by_its_own_recipe_across_an_interruption(releases, out, fresh, small_chunks, monkeypatch):
+    convert(releases(), out, 3, "always-on")
+    options = {"policy": out, "rounding": "nearest", "force": True}
+    interrupt(monkeypatch, releases(), out, **options)
+    convert(releases(), out, **options)
+    assert contents(out) == fresh(3, "always-on", "nearest")
+
+
+def test_without_room_for_both_the_old_build_goes_first(releases, out, fresh, monkeypatch):
+    convert(releases(), out, 8)
+    expected = fresh(4)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    convert(releases(), out, 4, force=True)
+    assert contents(out) == expected
+
+
+def test_force_mends_a_damaged_manifest_and_options_that_change_nothing_need_none(releases, out):
+    convert(releases(), out)
+    before = contents(out)
+    convert(releases(), out, dtype="bfloat16", mtp=False)
+    (out / "orcasaq.json").write_text('{"format"')
+    convert(releases(), out, force=True)
+    assert contents(out) == before

@@ -94,7 +94,7 @@ def test_another_source_is_refused(release, out):
 def test_a_build_of_format_1_gets_its_stored_figures_again(stored):
     before = read_evaluation(stored / "build").model_dump()
     (result,) = evaluate(stored / "build", stored / "source", **QUICK | {"max_tokens": before["text"]["tokens"]})
-    assert (result["text"], result["dtype"]) == (before["text"], before["dtype"])
+    assert (result["text"], result["dtype"]) == (before["text"] | {"window": 256}, before["dtype"])
     for key in before.keys() - {"format", "text", "dtype"}:
         assert result[key] == pytest.approx(before[key], rel=5e-3), key
     assert result == {"build": str(stored / "build"), "warnings": []} | read_evaluation(stored / "build").model_dump()

@@ -64,7 +64,7 @@ def test_loud_columns_are_rounded_more_finely(releases, tmp_path, out, monkeypat
         tensors[f"model.layers.1.{MLP_NORM}.weight"][::16] *= 20
         tensors["model.layers.1.mlp.gate.e_score_correction_bias"][5] = -100  # Calibration never sees this expert.
 
-    monkeypatch.setattr("firefly_bridge.calibrate.calibrator.MAX_TOKENS", 300)
+    monkeypatch.setattr("firefly_bridge.calibrate.calibrator.CALIBRATION_TOKENS", 300)
     source = shutil.copytree(releases(fp8=False), tmp_path / "source")
     tiny.edit_tensors(source, make_loud)
     convert(source, out, rounding=rounding)

@@ -10,10 +10,11 @@ import pytest
 import tiny
 from helpers import contents, convert, mlx_logits, plan, torch_logits, typical_error, write_policy
 
-from orcasaq import OrcaError, verify
+from orcasaq import OrcaError, publish, verify
 from orcasaq.planning import cache, macs
 from orcasaq.planning.planner import make_plan
 from orcasaq.planning.request import Request
+from orcasaq.planning.sizing import overhead
 from orcasaq.source.folder import Folder
 
 GIB = 1 << 30
@@ -141,10 +142,24 @@ def test_what_a_user_fixes_stays_fixed_in_a_sized_build(releases, tmp_path):
     assert {row["group_size"] for row in build["roles"] if row["bits"]} == {32}
 
 
+def test_a_policys_own_group_size_holds_in_a_sized_build(releases, tmp_path):
+    policy = write_policy(tmp_path, extends="balanced", group_size=32)
+    (build,) = plan(releases(), policy=policy, target_size="500kB")["builds"]
+    assert {row["group_size"] for row in build["roles"] if row["bits"]} == {32}
+
+
+def test_what_the_runtime_needs_beyond_the_cache_is_on_the_card_too(releases, out):
+    notes = convert(releases("glm5_next"), out, mac="16 GB")["notes"]
+    card = publish(out, "me/x", dry_run=True)["repos"][0]["card"]
+    assert all("for every 1,000 tokens" in text for text in (" ".join(notes), card))
+
+
 def test_a_policy_that_isnt_flexible_keeps_its_offsets(releases):
     sizes = [build["tensor_bytes"] for build in plan(releases(), "3,4", "always-on")["builds"]]
-    (build,) = plan(releases(), policy="always-on", target_size=sum(sizes) // 2 + 54_000)["builds"]
-    assert widths_of(build, "routed") == {3, 4}
+    planned = make_plan(Request(releases()))
+    size = (3 * sizes[0] + sizes[1]) // 4 + overhead(planned.builds[0], planned.side_files)
+    (build,) = plan(releases(), policy="always-on", target_size=size)["builds"]
+    assert widths_of(build, "routed") <= {3, 4} and sizes[0] < build["tensor_bytes"] < sizes[1]
     assert widths_of(build, "attention") <= {5, 6} and not widths_of(build, "head")
 
 

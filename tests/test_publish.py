@@ -24,6 +24,7 @@ from markdown_it import MarkdownIt
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
+import firefly_bridge
 import orcasaq
 from orcasaq import OrcaError
 from orcasaq.artifact.evaluation import Evaluation
@@ -711,6 +712,8 @@ def test_an_unmeasured_build_that_is_likely_poor_is_pointed_out(widths, publish)
         ("me/Tiny_4-Bit", "4bit", ["me/Tiny_4-Bit"]),
         ("me/Tiny-4Bit-MLX", "", ["me/Tiny-4Bit-MLX", "me/Tiny-2bit-MLX"]),
         ("me/Tiny-4bit", "2bit", ["me/Tiny-2bit"]),
+        ("me/Tiny-4.5bit", "", ["me/Tiny-4.5bit", "me/Tiny-2bit"]),
+        ("me/Tiny-mxfp4", "4bit", ["me/Tiny-mxfp4"]),
         ("me/Tiny-128GB", "4bit", ["me/Tiny-128GB-4bit"]),
         ("4bit/Tiny-70B-orbit", "4bit", ["4bit/Tiny-70B-orbit-4bit"]),
     ],
@@ -723,6 +726,9 @@ def test_builds_for_macs_are_published_under_their_names(hub, releases, out, pub
     convert(releases(), out, mac=16, target_size="600kB", runtime_check=True)
     publish(out)
     assert sorted(hub.repos) == ["me/tiny-600KB", "me/tiny-mac16"]
+    convert(releases(), out, target_size="16GB")
+    repos = [repo["repo"] for repo in publish(out, "me/N-16GB", dry_run=True)["repos"]]
+    assert sorted(repos) == ["me/N-16GB", "me/N-600KB", "me/N-mac16"]
     publish(out, "me/all", layout="folders")
     publish(out / "mac16", "me/all", layout="folders")
     assert "| 600KB | `600KB/` |" in card_of(hub.repos["me/all"]).text
@@ -752,9 +758,11 @@ def test_republishing_keeps_what_a_person_added_where_they_put_it(hub, widths, p
         "quantized with OrcaSAQ.\n": "Thanks to **everyone**.\n",
         "Not measured: 4-bit.\n": "\n## Our tests\n\n```python\nprint(1)\n\n# Run it\n```\n\n| a |\n|---|\n| 1 |\n",
         "tags:\n": "- chat\n",
-        "library_name: mlx\n": "language: [fr]\n",
+        "library_name: mlx\n": "language: [fr, no]\n",
     }
     card = repo.files["README.md"].decode().replace("text-generation", "translation") + "\nSigned, Zoë\n"
+    copies = f"## Serving\n\nTo rebuild it:\n\n```sh\n{code_blocks(card_of(repo), 'sh')[0]}```\n"
+    card += copies
     for place, addition in additions.items():
         card = card.replace(place, place + addition)
     repo.files["README.md"] = card.replace("\n", "\r\n").encode()
@@ -762,11 +770,11 @@ def test_republishing_keeps_what_a_person_added_where_they_put_it(hub, widths, p
     evaluate(widths / "4bit")
     publish(widths / "4bit")
     card = card_of(repo)
-    assert (card.data.language, card.data.pipeline_tag) == (["fr"], "translation")
+    assert (card.data.language, card.data.pipeline_tag) == (["fr", "no"], "translation")
     assert card.data.tags == ["mlx", "orcasaq", "4-bit", "chat"]
     assert "Not measured" not in card.text
     in_order = ["with OrcaSAQ.", "Thanks to", "## Widths", "Mean KL", additions["Not measured: 4-bit.\n"], "## Run it"]
-    places = [card.text.index(part) for part in [*in_order, "Signed, Zoë"]]
+    places = [card.text.index(part) for part in [*in_order, "Signed, Zoë", copies]]
     assert places == sorted(places)
     commits = repo.commits
     publish(widths / "4bit")
@@ -777,9 +785,9 @@ def test_a_card_of_the_first_version_is_replaced_but_for_its_notes(hub, publish)
     build = STORED / "measured" / "build"
     first_card = (STORED / "measured" / "card.md").read_text()
     new_card = publish(build, dry_run=True)["repos"][0]["card"]
-    edited = first_card.replace("## Widths", "Mind the licence.\n\n## Widths")
-    hub.repos["me/tiny-4bit"] = Repo(contents(build) | {"README.md": edited.encode()})
-    assert publish(build)["repos"][0]["card"] == new_card.replace("## Widths", "Mind the licence.\n\n## Widths")
+    notes = "Mind the licence.\n\n# Benchmarks\n\n```sh\norcasaq convert foo --out 2bit --bits 2\n```\n\n## Widths"
+    hub.repos["me/tiny-4bit"] = Repo(contents(build) | {"README.md": first_card.replace("## Widths", notes).encode()})
+    assert publish(build)["repos"][0]["card"] == new_card.replace("## Widths", notes)
 
 
 def test_a_recipe_is_copied_from_a_build_on_the_hub(hub, widths, releases, publish, client):
@@ -789,3 +797,17 @@ def test_a_recipe_is_copied_from_a_build_on_the_hub(hub, widths, releases, publi
         planned = client.submit(orcasaq.plan, releases(), policy="me/tiny-2bit", runtime_check=False).result()
         assert planned["builds"][0]["roles"] == expected
         hub.repos["me/tiny-2bit"].files.pop("orcasaq.json", None)
+
+
+def test_a_published_build_is_evaluated_by_its_id_on_text_from_a_dataset(hub, built, releases, publish, cli, tmp_path):
+    publish(built / "4bit")
+    text = json.dumps({"prompt": "Say something.", "completion": "Something, at some length."}).encode()
+    hub.repos["me/chats"] = Repo({"data/test.jsonl": text})
+    address = "hf://datasets/me/chats/data/test.jsonl"
+    run = cli("eval", "me/tiny-4bit", "--source", releases(), "--text", address, "--json", env=hub.env)
+    (found,) = json.loads(run.stdout)["builds"]
+    (tmp_path / "test.jsonl").write_bytes(text)
+    local = shutil.copytree(built / "4bit", tmp_path / "local")
+    (expected,) = firefly_bridge.evaluate(local, releases(), tmp_path / "test.jsonl", progress=False)
+    assert (found["build"], found["text"]["name"]) == ("me/tiny-4bit", address)
+    assert found["kl_mean"] == pytest.approx(expected["kl_mean"], rel=1e-4)

@@ -12,6 +12,7 @@ from firefly_bridge.recipes.metrics import make_metric
 from firefly_bridge.recipes.sizes import exact_bytes
 from firefly_bridge.recipes.workload import Workload
 from firefly_bridge.running.runner import Runner
+from firefly_bridge.running.whole import whole_model
 from firefly_bridge.schemes import parse_scheme
 from firefly_bridge.texts import Window, make_batches
 
@@ -24,7 +25,7 @@ def test_only_the_reply_of_a_chat_is_scored(releases, tmp_path):
     (found,) = make_metric(runner, "perplexity", chats, 64).values([{}])
 
     ids = runner.tokenizer("Who goes there?Me.", return_tensors="pt").input_ids
-    with runner.whole({}) as model:
+    with whole_model(runner, {}) as model:
         logits = model(ids).logits
     reply = len("Me.")  # Each character is a token.
     loss = torch.nn.functional.cross_entropy(logits[0, -reply - 1 : -1], ids[0, -reply:])

@@ -138,7 +138,7 @@ def test_greedy_counts_its_measurements_and_refuses_before_any_work(dense, files
     search = ("quant-recipe", *model, "--strategy", "greedy", "--k-values", "2", "--max-measurements")
     assert run(ours, *search, 8)["measurements"] == 8
     assert "takes 8 measurements" in cli("firefly", *search, 7, code=2).stderr
-    monkeypatch.setattr("firefly_bridge.running.holdings.Holdings._swap", None)
+    monkeypatch.setattr("firefly_bridge.running.loading.Loader.load", None)
     with pytest.raises(OverBudget):
         run(ours, *search, 7)
 

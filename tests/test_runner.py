@@ -14,6 +14,7 @@ from helpers import IDS, convert, peak_megabytes, torch_logits
 from safetensors.torch import load_file
 
 from firefly_bridge.evaluation import built_candidate
+from firefly_bridge.running.branches import Trial
 from firefly_bridge.running.measure import measure
 from firefly_bridge.running.runner import Runner
 from firefly_bridge.running.variants import Rounded, planned_candidate
@@ -37,7 +38,7 @@ def nearest(bits, group_size):
 
 def logits_of(runner, candidates):
     found = []
-    for candidate, (state,) in zip(candidates, runner.sweep(candidates, BATCHES)):
+    for candidate, (state,) in zip(candidates, runner.sweep([Trial(candidates, BATCHES)])[0]):
         _, logits = runner.finish(candidate, state, BATCHES[0], True)
         found.append(logits.float().cpu().numpy())
     return found
@@ -67,7 +68,7 @@ def test_logits_equal_a_plain_forward_pass_and_planned_weights_equal_built_ones(
 @pytest.mark.parametrize("family", ["glm5_next", "glm_moe_dsa"])
 def test_candidates_measure_the_same_together_as_alone(releases, family):
     runner = Runner.open(releases(family), "cpu")
-    sites = [site for site in runner.sites if site.linears and site.tensor.path.endswith(("o_proj", "up_proj"))]
+    sites = [site for site in runner.sites if site.matrices and site.tensor.path.endswith(("o_proj", "up_proj"))]
     candidates = [{site: nearest(3, 32)} for site in sites]
     for together, candidate in zip(logits_of(runner, candidates), candidates):
         np.testing.assert_allclose(together, logits_of(runner, [candidate])[0], atol=1e-4)
@@ -77,7 +78,7 @@ def test_the_unchanged_prefix_runs_once(releases):
     runner = Runner.open(releases("llama"), "cpu")
     rows = []
     runner.layers[0].mlp.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
-    runner.sweep([{site: nearest(2, 32)} for site in runner.layer_sites[1] if site.linears], BATCHES)
+    logits_of(runner, [{site: nearest(2, 32)} for site in runner.places.layers[1].resident if site.matrices])
     assert rows == [1]
 
 
@@ -173,16 +174,16 @@ def test_cuda_agrees_with_the_cpu(releases):
     np.testing.assert_allclose(cuda, cpu, atol=2e-3)
 
 
-def test_a_quantized_head_is_loaded_once_not_for_each_window(releases, monkeypatch):
+def test_a_quantized_head_is_rounded_once_not_for_each_window(releases, monkeypatch):
     runner = Runner.open(releases("llama"), "cpu")
     loads = []
     load = Rounded.load
-    monkeypatch.setattr("firefly_bridge.running.measure.LOGIT_VALUES", 1)
+    runner.budget = runner.budget._replace(logit_values=320 * 7, head_bytes=0)
     monkeypatch.setattr(Rounded, "load", lambda *arguments: loads.append(1) or load(*arguments))
     head = next(site for site in runner.sites if site.name == "lm_head")
     candidates = [{head: nearest(bits, 64)} for bits in (2, 8)]
     coarse, fine = measure(runner, candidates, make_batches([Window(IDS[0].tolist())] * 10))
-    assert len(loads) <= 4 and coarse.kl[9].mean() > 100 * fine.kl[9].mean() > 0
+    assert len(loads) == 2 and coarse.kl[9].mean() > 100 * fine.kl[9].mean() > 0
     assert runner.model.device.type == "cpu"
 
 
@@ -196,22 +197,3 @@ def test_torchao_weights_are_freed_without_waiting_for_the_collector(scheme):
         assert held() is None
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize(("spare_bytes", "expected_loads"), [(1 << 30, 1), (0, 2)])
-def test_weights_that_are_needed_again_are_kept_if_there_is_room(releases, monkeypatch, spare_bytes, expected_loads):
-    runner = Runner.open(releases("llama"), "cpu")
-    first, second = [site for site in runner.layer_sites[0] if site.linears][:2]
-    loaded = []
-    load = Rounded.load
-
-    def counting_load(variant, site, layout):
-        loaded.append(site)
-        return load(variant, site, layout)
-
-    monkeypatch.setattr(Rounded, "load", counting_load)
-    monkeypatch.setattr("firefly_bridge.running.runner.SPARE_BYTES", spare_bytes)
-    coarse = nearest(2, 32)
-    runner.sweep([{first: coarse}, {}, {first: coarse, second: coarse}], BATCHES)
-    assert loaded.count(first) == expected_loads
-    assert all(parameter.is_meta for parameter in runner.layers[0].parameters())

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from firefly_bridge.auditing.allocate import smooth
-from firefly_bridge.auditing.fitting import Contender, Fit
+from firefly_bridge.auditing.fitting import Contender, Fit, factors_by_unit
 from firefly_bridge.auditing.ledger import Score
 from firefly_bridge.auditing.units import Unit
 from firefly_bridge.auditing.verdicts import judge
@@ -63,7 +62,7 @@ def test_differences_are_paired():
 @pytest.mark.parametrize(("fitted_kl", "wins"), [([1, 8, 1, 8, 1, 8], False), ([4, 4.9, 4, 4.9, 4, 4.9], True)])
 def test_a_fit_wins_only_beyond_noise(fitted_kl, wins):
     def contender(kind, kl_by_window):
-        return Contender(kind, None, Score(estimate_mean([np.full(8, kl) for kl in kl_by_window]), 0.0))
+        return Contender(kind, None, Score(estimate_mean([np.full(8, kl) for kl in kl_by_window]), 0.0, 1.0))
 
     assert Fit([], contender("prior", [5] * 6), contender("fitted", fitted_kl)).wins == wins
 
@@ -105,6 +104,8 @@ def test_the_knapsack_never_overspends_by_a_byte():
     assert solve_knapsack(groups, 0) is None
 
 
-def test_a_unit_is_pulled_a_fifth_of_the_way_to_its_roles_mean_for_each_layer():
-    measured = {Unit("down", range(2), ()): 2.0, Unit("down", range(2, 3), ()): 5.0, Unit("up", range(1), ()): 9.0}
-    assert list(smooth(measured).values()) == pytest.approx([2.8, 4.6, 9.0])
+def test_a_unit_is_pulled_a_fifth_of_the_way_to_its_role():
+    units = [Unit("down", range(2), ()), Unit("down", range(2, 3), ()), Unit("up", range(1), ())]
+    measured = dict(zip(units, (2.0, 5.0, 9.0)))
+    expected = dict(zip(units, (2.0, 1.0, 3.0)))
+    assert list(factors_by_unit(measured, expected).values()) == pytest.approx([3.8 / 3, 13.4 / 3, 3.0])

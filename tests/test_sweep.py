@@ -65,7 +65,7 @@ def measurable(replicas, tmp_path, name):
 def test_a_4_bit_source_is_measured_where_it_is_copied_and_where_it_is_rounded(
     measurable, out, monkeypatch, name, rounding
 ):
-    monkeypatch.setattr(calibrator, "MAX_TOKENS", 600)
+    monkeypatch.setattr(calibrator, "CALIBRATION_TOKENS", 600)
     convert(measurable, out, "8,3", "uniform", rounding)
     orcasaq.verify(out, measurable)
     copied, rounded = evaluate(out, measurable, max_tokens=640, progress=False, device="cpu")
@@ -83,7 +83,7 @@ def test_a_4_bit_source_is_audited_and_built_from_the_fitted_policy(measurable, 
 
 @pytest.mark.parametrize("name", ["laguna-int4"])
 def test_resuming_keeps_work_that_only_one_of_its_widths_needs(measurable, out, monkeypatch, small_chunks, name):
-    monkeypatch.setattr(calibrator, "MAX_TOKENS", 600)
+    monkeypatch.setattr(calibrator, "CALIBRATION_TOKENS", 600)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("orcasaq.converting.job.Job.finish", lambda *_: 1 / 0)
         convert(measurable, out, "4,3", "uniform", "calibrated")

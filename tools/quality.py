@@ -48,7 +48,7 @@ OURS = {
     BASELINE: Method("orcasaq", "nearest", "8,6,5,4,3,2"),
     "orcasaq, search": Method("orcasaq", "search", "8,6,5,4,3,2"),
     "always-on, search": Method("always-on", "search", "4,3"),
-    "balanced, search": Method("balanced", "search", "4,3"),
+    "balanced, search": Method("balanced", "search", "4"),
     "orcasaq, calibrated": Method("orcasaq", "calibrated", "4,3"),
     "fitted, nearest": Method("fitted", "nearest", "4"),
     "fitted, calibrated": Method("fitted", "calibrated", "4"),

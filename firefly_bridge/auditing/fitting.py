@@ -1,26 +1,34 @@
-"""Fitting a policy, and measuring it against the prior on text that the fit didn't see."""
+"""Fitting policies to measured sensitivity, and judging them against the priors on text that the fit didn't see."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from orcasaq.formats.quant import BITS
 from orcasaq.planning.plan import Build
-from orcasaq.planning.policy import load_policy
+from orcasaq.planning.policy import Rule, load_policy
 from orcasaq.planning.selection import Selection
+from orcasaq.planning.sensitivity import Sensitivity
+from orcasaq.planning.sizing import Sizer
+from orcasaq.planning.tensors import ModelTensor
 
-from ..running.variants import planned_candidate
-from .allocate import allocate, list_options
-from .ledger import Ledger, Score
+from .ledger import Score
+from .probes import Probe
 from .report import PolicyKind
-from .request import Subject
+from .request import Subject, opened_up
 from .units import Unit
 from .verdicts import judge
 
-MOST_POLICIES = 9  # Uniform, prior and fitted, at up to three base widths.
+POLICIES_FOR_EACH_BUILD = 3
+# One layer's figure from a short text is noisy, so it is pulled toward that of its role.
+TRUST_IN_LAYER = 0.8
+_LEAST_KL = 1e-9  # A unit that measured as nothing still prefers less error.
+
+Contenders = dict[tuple[str, PolicyKind], Build]  # By the build's name, and the kind of policy.
 
 
 class Contender(NamedTuple):
-    """A policy at one base width, measured whole."""
+    """A policy for one width, size or Mac, measured whole."""
 
     kind: PolicyKind
     build: Build
@@ -28,9 +36,9 @@ class Contender(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """Every contender, and the two at the audited base width that decide."""
+    """For one width, size or Mac."""
 
-    frontier: list[Contender]
+    uniform: Contender
     prior: Contender
     fitted: Contender
 
@@ -41,34 +49,54 @@ class Fit(NamedTuple):
         return judge(kl_saved) == "supported"
 
 
-def fit_policy(subject: Subject, unit_scores: dict[Unit, Score], ledger: Ledger) -> Fit:
-    builds = _plan_contenders(subject, unit_scores)
-    candidates = {key: planned_candidate(build, subject.runner.sites) for key, build in builds.items()}
-    scores = ledger.scores("Policies", candidates, subject.held_out.batches)
-    contenders = {}
-    for (kind, base), build in builds.items():
-        contenders[kind, base] = Contender(kind, build, scores[kind, base])
-    audited_base = subject.prior.bits
-    return Fit(list(contenders.values()), contenders["prior", audited_base], contenders["fitted", audited_base])
-
-
-def _plan_contenders(subject: Subject, unit_scores: dict[Unit, Score]) -> dict[tuple[PolicyKind, int], Build]:
-    options = list_options(subject, {unit: score.kl.value for unit, score in unit_scores.items()})
-    uniform = Selection(subject.prior.layout, load_policy("uniform"))
-    as_given = Selection(subject.prior.layout, subject.prior.policy)
-    builds: dict[tuple[PolicyKind, int], Build] = {}
-    for base in _bases_around(subject.prior):
-        prior = Build.at(as_given, base, subject.rounding)
-        tensor_bytes = prior.tensor_bytes if subject.byte_limit is None else subject.byte_limit
-        builds["uniform", base] = Build.at(uniform, base, subject.rounding)
-        builds["prior", base] = prior
-        builds["fitted", base] = allocate(prior, options, tensor_bytes, subject.rounding)
+def plan_contenders(subject: Subject, probe: Probe, unit_scores: Mapping[Unit, Score]) -> Contenders:
+    """A width is fitted to its prior's size, and a Mac or a size to its room."""
+    plan = subject.plan
+    sensitivity = _measured_sensitivity(subject, probe, unit_scores)
+    opened = opened_up(plan.policy)
+    uniform = Selection(plan.layout, load_policy("uniform"))
+    builds: Contenders = {}
+    for prior in plan.builds:
+        changes = {"base_bits": prior.bits, "group_size": {}, "rules": (*opened.rules, Rule(flexible=True))}
+        sizer = Sizer(Selection(plan.layout, opened.model_copy(update=changes)), subject.rounding, sensitivity)
+        chosen = sizer.choose(plan.rooms.get(prior.name, prior.loaded_bytes))
+        fitted = prior
+        if chosen is not None:
+            fitted = sizer.build(chosen, "fitted", f"Fitted to {prior.name} by an audit of {plan.policy.name}.")
+        builds[prior.name, "uniform"] = Build.at(uniform, prior.bits, subject.rounding)
+        builds[prior.name, "prior"] = prior
+        builds[prior.name, "fitted"] = replace(fitted, target=prior.target)
     return builds
 
 
-def _bases_around(prior: Build) -> Sequence[int]:
-    """The prior's base width and its neighbours, unless its policy has only the one."""
-    if prior.policy.base_bits:
-        return [prior.bits]
-    rung = BITS.index(prior.bits)
-    return BITS[max(0, rung - 1) : rung + 2]
+def fits_of(builds: Contenders, scores: Mapping[tuple[str, PolicyKind], Score]) -> list[Fit]:
+    contenders = defaultdict(list)
+    for (name, kind), build in builds.items():
+        contenders[name].append(Contender(kind, build, scores[name, kind]))
+    return [Fit(*its_contenders) for its_contenders in contenders.values()]
+
+
+def _measured_sensitivity(subject: Subject, probe: Probe, unit_scores: Mapping[Unit, Score]) -> Sensitivity:
+    """The data-free expectation, scaled in each unit to what was measured. Within a unit it keeps its proportions."""
+    layout = subject.plan.layout
+    expectation = Sensitivity(layout)
+    entries = {unit: probe.entries_at(unit.sites) for unit in unit_scores}
+    expected = {unit: expectation.expected_kl(entries[unit]) for unit in unit_scores}
+    measured = {unit: max(_LEAST_KL, score.kl.value) for unit, score in unit_scores.items()}
+    factors: dict[ModelTensor, float] = {}
+    for unit, factor in factors_by_unit(measured, expected).items():
+        factors |= {entry.tensor: factor for entry in entries[unit]}
+    return Sensitivity(layout, factors, default_factor=_ratio(list(measured), measured, expected))
+
+
+def factors_by_unit(measured: Mapping[Unit, float], expected: Mapping[Unit, float]) -> dict[Unit, float]:
+    """How many times its expected KL each unit is taken to have."""
+    factors = {}
+    for unit in measured:
+        of_role = _ratio([other for other in measured if other.role == unit.role], measured, expected)
+        factors[unit] = TRUST_IN_LAYER * _ratio([unit], measured, expected) + (1 - TRUST_IN_LAYER) * of_role
+    return factors
+
+
+def _ratio(units: list[Unit], measured: Mapping[Unit, float], expected: Mapping[Unit, float]) -> float:
+    return sum(measured[unit] for unit in units) / max(_LEAST_KL, sum(expected[unit] for unit in units))

@@ -48,6 +48,8 @@ def _plot(frontier: list[PolicyRow]) -> str:
     """A PNG in base64."""
     series: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
     for row in frontier:
-        label = "" if row.policy == "fitted" else build_label(width_name(row.bits))  # A fit has no one width.
+        label = (
+            "" if row.policy == "fitted" else build_label(row.build or width_name(row.bits))
+        )  # A fit has no one width.
         series[row.policy].append((row.tensor_bytes, row.kl, label))
     return base64.b64encode(frontier_plot(series)).decode()

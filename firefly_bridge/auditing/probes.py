@@ -14,7 +14,7 @@ from orcasaq.planning.selection import Selection
 from orcasaq.rounding.methods import Rounding
 
 from ..running.sites import Site
-from ..running.variants import Candidate, planned_candidate, stored_forms
+from ..running.variants import Candidate, planned_candidate
 from ..schemes import Scheme
 from .request import Subject
 
@@ -30,6 +30,10 @@ class Probe:
     narrow: Candidate
     wide: Candidate | None  # None for the source's own weights.
     step_bytes: dict[Site, int]
+    entries: dict[Site, list[Entry]]  # Of the narrow format. A scheme has none.
+
+    def entries_at(self, sites: Iterable[Site]) -> list[Entry]:
+        return list(dict.fromkeys(entry for site in sites for entry in self.entries[site]))
 
     def narrow_at(self, sites: Iterable[Site]) -> Candidate:
         """The source, with only these sites quantized."""
@@ -50,13 +54,13 @@ def make_probe(subject: Subject, sites: list[Site]) -> Probe:
 def probed_quants(prior: Build) -> tuple[Quant, Quant]:
     """The base width and the next. The widest has no next, so the step up to it stands in."""
     rung = min(BITS.index(prior.bits), len(BITS) - 2)
-    group_size = prior.policy.default(prior.bits).group_size
+    group_size = prior.policy.group_size_at(prior.bits)
     return Quant(BITS[rung], group_size), Quant(BITS[rung + 1], group_size)
 
 
 def all_at(subject: Subject, quant: Quant) -> Build:
-    """The prior's build, if its policy asked for `quant` wherever it quantizes. The base width stays."""
-    prior = subject.prior
+    """All that a fit may quantize, in this format. The base width stays."""
+    prior = subject.reach
     quants = {entry.tensor: quant for entry in prior.entries if entry.quant}
     policy = pinned(prior, quants, prior.policy.name, f"All at {quant}.")
     return Build.at(Selection(prior.layout, policy), prior.bits, subject.rounding)
@@ -67,13 +71,13 @@ def entries_by_site(build: Build, sites: Iterable[Site]) -> dict[Site, list[Entr
     quantized = {entry.tensor.name: entry for entry in build.entries if entry.quant}
     entries = {}
     for site in sites:
-        names = [form.name for form in stored_forms(site, build.layout)]
+        names = [form.name for form in site.forms]
         entries[site] = [quantized[name] for name in names if name in quantized]
     return entries
 
 
 def _width_probe(subject: Subject, sites: list[Site]) -> Probe:
-    narrow_quant, wide_quant = probed_quants(subject.prior)
+    narrow_quant, wide_quant = probed_quants(subject.reach)
     narrow = all_at(subject, narrow_quant)
     wide = all_at(subject, wide_quant)
     narrow_entries = entries_by_site(narrow, sites)
@@ -87,6 +91,7 @@ def _width_probe(subject: Subject, sites: list[Site]) -> Probe:
         narrow=planned_candidate(narrow, sites),
         wide=planned_candidate(wide, sites),
         step_bytes=step_bytes,
+        entries=narrow_entries,
     )
 
 
@@ -94,10 +99,12 @@ def _scheme_probe(subject: Subject, scheme: Scheme, sites: list[Site]) -> Probe:
     narrow = {}
     step_bytes = {}
     for site in sites:
-        narrow[site] = scheme.variant(site, subject.prior.layout)
+        narrow[site] = scheme.variant(site, subject.reach.layout)
         weights = sum(tensor.size for tensor in site.tensors)
         step_bytes[site] = _FLOAT_BYTES * weights - scheme.exact_bytes(site)
-    return Probe(name=scheme.name, rounding=subject.prior.rounding, narrow=narrow, wide=None, step_bytes=step_bytes)
+    return Probe(
+        name=scheme.name, rounding=subject.reach.rounding, narrow=narrow, wide=None, step_bytes=step_bytes, entries={}
+    )
 
 
 def _nbytes(entries: list[Entry]) -> int:

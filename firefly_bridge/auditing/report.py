@@ -52,7 +52,7 @@ class UnitRow(Figures):
     """One unit quantized alone, on the calibration text."""
 
     role: str
-    layers: list[int]
+    layers: list[int]  # Empty for the head and the embedding.
 
 
 class PolicyRow(Figures):
@@ -62,6 +62,16 @@ class PolicyRow(Figures):
     bits: int
     rounding: str | None = None  # Format 1 has none.
     tensor_bytes: int
+    build: str | None = None  # Such as 4bit or mac128. Format 1 has none.
+
+
+class BuildRow(Record):
+    """What the audit came to for one width, size or Mac."""
+
+    name: str
+    file: str  # Of its policy, in the audit's folder.
+    chosen: Literal["prior", "fitted"]
+    conclusion: str
 
 
 class Skipped(Record):
@@ -78,7 +88,7 @@ class Report(Record):
     warnings: list[str] = []  # Reasons not to trust any of it.
     source: str
     source_perplexity: float | None = None  # On the held-out text. Format 1 has none.
-    bits: int
+    bits: int  # The base width of the narrowest build, at which units and roles were measured.
     rounding: str  # As used at this base width, which may not be as asked.
     scheme: str | None
     dtype: str
@@ -90,7 +100,8 @@ class Report(Record):
     roles: list[RoleRow]
     units: list[UnitRow]
     skipped: list[Skipped]
-    chosen: Literal["prior", "fitted"]
+    builds: list[BuildRow] = []  # Format 1 has none.
+    chosen: Literal["prior", "fitted"]  # These two are the first build's.
     conclusion: str
     frontier: list[PolicyRow]
 

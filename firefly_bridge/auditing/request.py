@@ -7,39 +7,32 @@ from typing import NamedTuple
 
 from orcasaq.artifact.evaluation import TextRecord
 from orcasaq.errors import OrcaError
-from orcasaq.planning import request as planning
-from orcasaq.planning.plan import Build
+from orcasaq.planning.plan import Build, Plan
 from orcasaq.planning.planner import make_plan
-from orcasaq.planning.policy import Policy
-from orcasaq.planning.sizing import overhead
+from orcasaq.planning.policy import Policy, Rule
+from orcasaq.planning.request import Request
+from orcasaq.planning.roles import LINEAR_ROLES
+from orcasaq.planning.selection import Selection
 from orcasaq.rounding.methods import Rounding
 
 from .. import texts
 from ..bootstrap import FEWEST_WINDOWS
 from ..running.runner import Runner
 from ..running.skeleton import pick_device
-from ..schemes import TORCHAO, Scheme, data_free_rounding, dtype_for, parse_scheme
-
-WINDOW = 128
-FEWEST_HELD_OUT_TOKENS = FEWEST_WINDOWS * WINDOW
+from ..schemes import TORCHAO, Scheme, dtype_for, parse_scheme
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class AuditRequest:
     """The arguments of `firefly_bridge.audit`, which explains each."""
 
-    source: str | Path
-    bits: int | None
-    policy: str | Path | Policy
-    rounding: str
+    builds: Request  # As `convert` would be asked for them.
     calib: str | Path | None
     text: str | Path | None
-    target_size: str | int | None
     scheme: str | None
     max_tokens: int
+    window: int
     max_measurements: int
-    family: str | Path | None
-    revision: str | None
     device: str
     dtype: str
 
@@ -66,85 +59,79 @@ class Excerpt(NamedTuple):
 class Subject:
     """What is audited, ready to measure."""
 
-    prior: Build  # As the given policy would build it.
+    plan: Plan  # Its builds are the priors: one for each width, size or Mac, as `convert` would make it.
+    reach: Build  # The narrowest of them, with all that a fit may quantize.
     rounding: Rounding  # As it was asked for. A plan's entries say what each tensor gets.
     scheme: Scheme | None
-    byte_limit: int | None  # For a fitted build's tensors, if a size was asked for.
     runner: Runner
     calibration: Excerpt  # The fit sees only this.
     held_out: Excerpt
 
 
-def open_subject(request: Request) -> Subject:
+def open_subject(request: AuditRequest) -> Subject:
     """Refuses bad input. No weights are run, and nothing is written."""
-    rounding = data_free_rounding(request.rounding)
     scheme = _torchao_scheme(request)
-    calibration_corpus = texts.read_corpus(request.calib or texts.CALIBRATION)
-    held_out_corpus = texts.read_corpus(request.text or texts.EVALUATION)
+    calibration_corpus = texts.read_corpus(texts.CALIBRATION if request.calib is None else request.calib)
+    held_out_corpus = texts.read_corpus(texts.EVALUATION if request.text is None else request.text)
     if texts.overlap(calibration_corpus, held_out_corpus):
         raise OrcaError("the calibration and evaluation texts overlap, and results must come from unseen text")
 
-    plan_request = planning.Request(
-        request.source,
-        request.bits,
-        request.policy,
-        rounding,
-        target_size=request.target_size,
-        family=request.family,
-        revision=request.revision,
-    )
-    plan = make_plan(plan_request)
-    if len(plan.builds) > 1:
-        raise OrcaError(f"an audit takes one base width or size, not {request.bits or request.target_size}")
-    prior = plan.builds[0]
-    byte_limit = None
-    if request.target_size is not None:
-        byte_limit = plan_request.sizes()[0].nbytes - overhead(prior, plan.side_files)
-        byte_limit += prior.tensor_bytes - prior.loaded_bytes
+    plan = make_plan(request.builds)
+    rounding = request.builds.rounding
+    narrowest = min(plan.builds, key=lambda build: build.loaded_bytes)
+    reach = narrowest
+    if scheme is None:
+        reach = Build.at(Selection(plan.layout, opened_up(plan.policy)), narrowest.bits, rounding)
 
     dtype = dtype_for(request.scheme, request.dtype, pick_device(request.device))
     runner = Runner(plan.layout, request.device, dtype)
-    calibration = _excerpt(calibration_corpus, runner, request.max_tokens)
+    calibration = _excerpt(calibration_corpus, runner, request.window, request.max_tokens)
     # Verdicts rest on the held-out text, so it gets the larger share.
-    held_out_tokens = max(request.max_tokens * 5 // 3, FEWEST_HELD_OUT_TOKENS)
-    held_out = _excerpt(held_out_corpus, runner, held_out_tokens)
-    _refuse_too_short(held_out)
+    fewest_tokens = FEWEST_WINDOWS * request.window
+    held_out = _excerpt(held_out_corpus, runner, request.window, max(request.max_tokens * 5 // 3, fewest_tokens))
+    _refuse_too_short(held_out, fewest_tokens)
     return Subject(
-        prior=prior,
+        plan=plan,
+        reach=reach,
         rounding=rounding,
         scheme=scheme,
-        byte_limit=byte_limit,
         runner=runner,
         calibration=calibration,
         held_out=held_out,
     )
 
 
-def _torchao_scheme(request: Request) -> Scheme | None:
+def opened_up(policy: Policy) -> Policy:
+    """With the whole text model taken in, but for what the policy keeps float on purpose."""
+    whole_text_model = Rule(role=(*LINEAR_ROLES, "embedding", "head"), include_float=True)
+    return policy.model_copy(update={"rules": (whole_text_model, *policy.rules)})
+
+
+def _torchao_scheme(request: AuditRequest) -> Scheme | None:
     if request.scheme is None:
         return None
     if request.scheme not in TORCHAO:
         raise OrcaError(
             f"scheme must be one of {', '.join(TORCHAO)}, not {request.scheme}; MLX widths are set by --bits"
         )
-    if request.target_size is not None:
-        raise OrcaError("a torchao scheme has no widths to allocate, so it takes no target size")
+    if request.builds.is_sized or len(request.builds.bases()) > 1:
+        raise OrcaError("a torchao scheme has no widths to allocate, so it takes no target size, Mac or list of bits")
     return parse_scheme(request.scheme)
 
 
-def _excerpt(corpus: texts.Corpus, runner: Runner, max_tokens: int) -> Excerpt:
-    windows = texts.cut_windows(corpus, runner.tokenizer, WINDOW, max_tokens)
+def _excerpt(corpus: texts.Corpus, runner: Runner, window: int, max_tokens: int) -> Excerpt:
+    windows = texts.cut_windows(corpus, runner.tokenizer, window, max_tokens)
     return Excerpt(corpus, texts.make_batches(windows))
 
 
-def _refuse_too_short(held_out: Excerpt) -> None:
+def _refuse_too_short(held_out: Excerpt, fewest_tokens: int) -> None:
     """Without intervals, every verdict would be inconclusive and even the best fit would be thrown away."""
     if held_out.windows >= FEWEST_WINDOWS:
         return
     characters = sum(len(texts.plain(sample)) for sample in held_out.corpus.samples)
-    enough = math.ceil(characters * FEWEST_HELD_OUT_TOKENS / held_out.tokens)
+    enough = math.ceil(characters * fewest_tokens / held_out.tokens)
     raise OrcaError(
         f"the evaluation text {held_out.corpus.name} is too short to tell a result from noise: its "
         f"{held_out.tokens:,} tokens make {held_out.windows} of the {FEWEST_WINDOWS} windows that an audit needs. "
-        f"Give {FEWEST_HELD_OUT_TOKENS} tokens or more, about {enough:,} characters of such text, or leave out --text"
+        f"Give {fewest_tokens} tokens or more, about {enough:,} characters of such text, or leave out --text"
     )

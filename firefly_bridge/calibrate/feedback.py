@@ -20,7 +20,8 @@ class Curvature(NamedTuple):
 def curvature(hessians: Tensor) -> Curvature:
     importance = hessians.diagonal(dim1=1, dim2=2).clone()
     least_first = importance.argsort(dim=1, stable=True)
-    ordered = torch.stack([matrix[order][:, order] for matrix, order in zip(hessians, least_first)])
+    ordered = hessians.take_along_dim(least_first[:, :, None], 1).take_along_dim(least_first[:, None], 2)
+    del hessians  # As large as the result.
     diagonal = ordered.diagonal(dim1=1, dim2=2)
     diagonal += DAMPING * (diagonal + diagonal.median(dim=1, keepdim=True).values)
     # With H = U Uᵀ and U upper triangular, a column's target is its weights plus earlier errors times U's column.

@@ -8,15 +8,15 @@ import torch
 
 from orcasaq.errors import OrcaError
 
-from ..running.modules import Linear
-from ..running.runner import Runner, Seen
+from ..running.runner import Runner
 from ..running.sites import Site
+from ..running.units import layer_matrices
 from ..texts import Batch
-from .experiment import Experiment, matrix_sites
+from .experiment import Experiment
 from .ranking import RankedUnit, rank
 from .reference import Reference
 from .taps import Taps, mask_of
-from .treatments import counted_rows
+from .treatments import reached_matrices
 
 OUTLIERS = "activation_outliers"
 DOMINANCE = "single_unit_dominance"
@@ -129,12 +129,11 @@ def dominant_unit(ranked: list[RankedUnit]) -> list[Finding]:
 
 def saliences(runner: Runner, batches: Sequence[Batch]) -> list[Salience]:
     """For each matrix that a token reached, the most concentrated first."""
-    wanted = set(matrix_sites(runner))
-    found = []
-    for sites, seen in runner.activations(batches, lambda site: site in wanted):
-        for site in sites:
-            if salience := _salience(site, seen):
-                found.append(salience)
+    concentrations: dict[Site, list[float]] = {site: [] for site in layer_matrices(runner)}
+    for site, _, weight, inputs in reached_matrices(runner, list(concentrations), batches):
+        by_channel = inputs.abs().float().mean(0) * weight.abs().amax(0)
+        concentrations[site].append((by_channel.max() / by_channel.quantile(0.5).clamp(min=_TINY)).item())
+    found = [_salience(site, its) for site, its in concentrations.items() if its]
     return sorted(found, key=lambda salience: -salience["salience_concentration"])
 
 
@@ -154,23 +153,13 @@ def salient_channels(ranked: list[Salience]) -> list[Finding]:
     return findings
 
 
-def _salience(site: Site, seen: dict[Linear, list[Seen]]) -> Salience | None:
+def _salience(site: Site, concentrations: list[float]) -> Salience:
     """Mean input times largest weight for each channel, as largest over median. Experts report their median."""
-    concentrations = []
-    for module in site.linears:
-        inputs = counted_rows(seen[module])
-        if inputs is None:
-            continue
-        by_channel = inputs.abs().float().mean(0) * module.weight.abs().amax(0)
-        concentration = by_channel.max() / by_channel.quantile(0.5).clamp(min=_TINY)
-        concentrations.append(concentration.item())
-    if not concentrations:
-        return None
-    channels = site.linears[0].in_features
+    channels = site.tensor.shape[-1]
     salience = Salience(fqn=site.name, salience_concentration=median(concentrations), n_channels=channels)
     if site.tensor.role == "routed":
         salience["experts_reached"] = len(concentrations)
-        salience["experts"] = len(site.linears)
+        salience["experts"] = site.matrices
     return salience
 
 

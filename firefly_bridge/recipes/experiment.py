@@ -1,13 +1,13 @@
 """Quantizing parts of a model with one scheme, and measuring how far its output moves."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from orcasaq.errors import OrcaError
 
 from ..running.measure import measure
-from ..running.runner import Runner
 from ..running.sites import Site
+from ..running.units import choose_sites, group_sites, layer_matrices
 from ..running.variants import Candidate
 from ..schemes import Mlx, Scheme
 from .treatments import Treated, Treatments, treat
@@ -33,16 +33,10 @@ class Experiment:
         self.measurements = 0
         self._treated: dict[Treatments, Treated] = {}
 
-        self.sites: list[Site] = []
-        self.skipped: dict[str, str] = {}  # Why the scheme can't quantize a site, by the site's name.
-        for site in matrix_sites(self.runner):
-            if obstacle := scheme.obstacle(site, self.runner.layout):
-                self.skipped[site.name] = obstacle
-            else:
-                self.sites.append(site)
-        if not self.sites:
-            reason = next(iter(self.skipped.values()), "no matrices")
-            raise OrcaError(f"{scheme.name} can quantize nothing here: {reason}")
+        obstacle_of = partial(scheme.obstacle, layout=self.runner.layout)
+        chosen = choose_sites(layer_matrices(self.runner), obstacle_of, f"{scheme.name} can quantize nothing here")
+        self.sites = chosen.sites
+        self.skipped = {site.name: reason for site, reason in chosen.skipped.items()}
         self.units = self._group_into_units()
 
     def all_but(self, kept: Collection[str]) -> list[Site]:
@@ -70,12 +64,10 @@ class Experiment:
         return [result.divergence for result in results]
 
     def _group_into_units(self) -> dict[str, list[Site]]:
-        groups: dict[str, list[Site]] = defaultdict(list)
-        for site in self.sites:
-            groups[self._unit_key(site)].append(site)
+        groups = group_sites(self.sites, self._unit_key)
         if self.granularity == "linear":  # Fused siblings go by the first one's name.
             return {sites[0].name: sites for sites in groups.values()}
-        return dict(groups)
+        return groups
 
     def _unit_key(self, site: Site) -> str:
         if self.granularity == "layer":
@@ -85,12 +77,3 @@ class Experiment:
         if isinstance(self.scheme, Mlx):  # MLX can't give fused siblings different widths.
             return self.runner.layout.fused_path(site.tensor)
         return site.name
-
-
-def matrix_sites(runner: Runner) -> list[Site]:
-    """Every matrix inside a decoder layer but the routers, in forward order."""
-    sites = []
-    for layer_sites in runner.layer_sites:
-        sites += [site for site in layer_sites if site.linears and site.tensor.role != "router"]
-    position_of = {module: position for position, module in enumerate(runner.model.modules())}
-    return sorted(sites, key=lambda site: position_of[site.linears[0]])

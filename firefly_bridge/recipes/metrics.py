@@ -14,6 +14,7 @@ from .. import texts
 from ..running.measure import measure
 from ..running.runner import Runner
 from ..running.variants import Candidate
+from ..running.whole import whole_model
 
 PLAIN_TEXT_TOKENS = 16384
 MAX_TOKENS = 262_144  # Their hidden states are all in memory.
@@ -73,10 +74,9 @@ def _window(tokenizer: Any, sample: str | texts.Chat, max_length: int) -> texts.
         return texts.Window(ids[:max_length])
     if not tokenizer.chat_template:
         raise OrcaError("chat samples need a chat template, and this model's tokenizer has none")
-    question = {"role": "user", "content": sample.user}
-    reply = {"role": "assistant", "content": sample.assistant}
-    prompt_ids = tokenizer.apply_chat_template([question], add_generation_prompt=True, return_dict=False)
-    ids = tokenizer.apply_chat_template([question, reply], return_dict=False)
+    prompt = texts.Chat(sample.messages[:-1])
+    prompt_ids = tokenizer(prompt.rendered(tokenizer, for_reply=True), add_special_tokens=False).input_ids
+    ids = tokenizer(sample.rendered(tokenizer), add_special_tokens=False).input_ids
     return texts.Window(ids[:max_length], first_scored=len(prompt_ids))
 
 
@@ -89,7 +89,7 @@ def _users_metric(runner: Runner, name: str) -> Metric:
     def values(candidates: Sequence[Candidate]) -> list[float]:
         results = []
         for candidate in candidates:
-            with runner.whole(candidate) as model:
+            with whole_model(runner, candidate) as model:
                 result = function(model, runner.tokenizer)
             if not isinstance(result, SupportsFloat) or not math.isfinite(result):
                 raise OrcaError(f"the metric {name} must return a finite number, not {result!r}")

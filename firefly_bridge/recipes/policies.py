@@ -11,7 +11,6 @@ from orcasaq.planning.selection import Selection
 from orcasaq.planning.tensors import ModelTensor
 
 from ..running.sites import Site
-from ..running.variants import stored_forms
 from ..schemes import Mlx, Scheme
 from .treatments import Treatments
 
@@ -29,7 +28,7 @@ def plan_build(layout: Layout, scheme: Mlx, quantized: Collection[Site]) -> Buil
     """It quantizes these sites, and MTP layers, which never run on text, so no search could pick them out to keep."""
     forms = _mtp_matrices(layout)
     for site in quantized:
-        forms += stored_forms(site, layout)
+        forms += site.forms
     rules = [Rule(keep_float=True)]
     if forms:
         paths = tuple(form.path for form in forms)

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from ..running.runner import Runner
+from ..running.skeleton import decoder_of
 from ..running.variants import Candidate
+from ..running.whole import whole_model
 from ..texts import Batch
 
 # Firefly's name for a block, and the names that transformers' models give it.
@@ -29,10 +31,10 @@ def run_taps(runner: Runner, candidate: Candidate, batches: Sequence[Batch]) -> 
     def after_module(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
         keep(name, output[0] if isinstance(output, tuple) else output)
 
-    with runner.whole(candidate) as model, ExitStack() as hooks:
+    with whole_model(runner, candidate) as model, ExitStack() as hooks:
         for name, module in _tapped_modules(runner).items():
             hooks.enter_context(module.register_forward_hook(partial(after_module, name)))
-        decoder = model.get_decoder()
+        decoder = decoder_of(model)
         for batch in batches:
             output = decoder(**batch.inputs(runner.device))
             keep("final_norm", output.last_hidden_state)

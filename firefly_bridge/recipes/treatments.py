@@ -1,8 +1,8 @@
 """Treatments scale a matrix's input channels before it is quantized, and divide its inputs to match."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from orcasaq.documents import Strict, validate
 from orcasaq.errors import OrcaError
-from orcasaq.planning.layout import Layout
 
-from ..running.modules import Linear, linear
-from ..running.runner import Runner, Seen
-from ..running.sites import Loaded, Site
-from ..running.variants import SOURCE
-from ..schemes import Scheme
+from ..running.assembling import Weights
+from ..running.modules import Loaded, each_matrix, linear
+from ..running.runner import Runner
+from ..running.sites import Site
+from ..running.variants import SOURCE, Order
+from ..running.watching import Seen, Watch
+from ..schemes import Scheme, Torchao
 from ..texts import Batch
 
 _DEAD_PEAK = 1e-5
@@ -95,39 +96,66 @@ class Treated:
     """The variant that scales each matrix as was fitted for it, and then quantizes it."""
 
     scheme: Scheme
-    scales: dict[Linear, Tensor]
+    scales: dict[tuple[Site, int], Tensor]  # By site, and which of its matrices.
 
-    def load(self, site: Site, layout: Layout) -> list[Loaded]:
-        loaded = []
-        for module, (weight, _) in zip(site.linears, SOURCE.load(site, layout)):
-            scales = self.scales.get(module, weight.new_ones(1))
-            quantized = self.scheme.quantize((weight * scales).to(weight))
-            input_scale = (1 / scales).to(weight)
-            loaded.append(Loaded(quantized, input_scale))
-        return loaded
+    def load(self, order: Order) -> Weights:
+        originals = SOURCE.load(order)
+
+        def weights() -> list[Loaded]:
+            treated = []
+            for number, weight in enumerate(each_matrix(originals()), order.stack.start if order.stack else 0):
+                scales = self.scales.get((order.site, number), weight.new_ones(1))
+                treated.append((self.scheme.quantize((weight * scales).to(weight)), (1 / scales).to(weight)))
+            if order.stack is None or isinstance(self.scheme, Torchao):
+                return [Loaded(*each) for each in treated]
+            # Plain weights can take the inputs' factors in, and run as one stack.
+            return [Loaded(torch.stack([weight * input_scale for weight, input_scale in treated]))]
+
+        return weights
+
+
+class Inputs:
+    """A watcher that keeps each matrix's inputs, without padding."""
+
+    def __init__(self, _: Site, stack: range) -> None:
+        self._parts: list[list[Tensor]] = [[] for _ in stack]
+
+    def add(self, seen: Seen) -> None:
+        counts = seen.groups.counts
+        for parts, rows, shares in zip(self._parts, seen.rows.split(counts), seen.shares.split(counts)):
+            parts.append(rows[shares != 0])
+
+    def of(self, place: int) -> Tensor | None:
+        """None for an expert that no token reached."""
+        parts = self._parts[place]
+        return torch.cat(parts) if any(map(len, parts)) else None
+
+
+class Matrix(NamedTuple):
+    site: Site
+    number: int  # Among the site's.
+    weight: Tensor
+    inputs: Tensor
+
+
+def reached_matrices(runner: Runner, sites: Sequence[Site], batches: Sequence[Batch]) -> Iterator[Matrix]:
+    """Each of the source's that some token reached, while it is loaded."""
+    for watched in runner.watch(batches, Watch(set(sites), Inputs)):
+        for site, weights in watched.weights.items():
+            for place, number in enumerate(watched.stack):
+                inputs = watched.watcher.of(place)
+                if inputs is not None:
+                    yield Matrix(site, number, weights[place], inputs)
 
 
 def treat(
     runner: Runner, sites: Sequence[Site], batches: Sequence[Batch], scheme: Scheme, treatments: Treatments
 ) -> Treated:
     """Fit the treatments on the source's activations. An expert that no token reached is left as it is."""
-    wanted = set(sites)
     scales = {}
-    for layer_sites, seen in runner.activations(batches, lambda site: site in wanted):
-        for site in layer_sites:
-            for module in site.linears:
-                inputs = counted_rows(seen[module])
-                if inputs is not None:
-                    scales[module] = _fit_scales(site, inputs, module.weight, scheme, treatments)
+    for site, number, weight, inputs in reached_matrices(runner, sites, batches):
+        scales[site, number] = _fit_scales(site, inputs, weight, scheme, treatments)
     return Treated(scheme, scales)
-
-
-def counted_rows(seen: list[Seen]) -> Tensor | None:
-    """A matrix's inputs without padding, or None if it had none."""
-    parts = [each.rows[each.shares != 0] for each in seen]
-    if not any(len(part) for part in parts):
-        return None
-    return torch.cat(parts)
 
 
 def _fit_scales(site: Site, inputs: Tensor, weight: Tensor, scheme: Scheme, treatments: Treatments) -> Tensor:

@@ -11,56 +11,72 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from orcasaq.errors import OrcaError, some
 from orcasaq.planning.layout import Layout
 from orcasaq.planning.tensors import ModelTensor
+from orcasaq.planning.tracing.arranging import as_released
 from orcasaq.progress import tell
 
-from .modules import Experts, Linear
+from .experts import Experts
+from .modules import Linear
 from .sites import Conversion, Site, Target, stored_shape
+from .skeleton import decoder_of, language_model_of, layers_of
 
 
 def bind_sites(model: Any, layout: Layout, dtype: torch.dtype, device: torch.device) -> list[Site]:
     """Also puts the stand-in modules in the model."""
-    binder = _Binder(model, dtype, device)
+    binder = _Binder(model, layout, dtype, device)
     for tensor in layout.tensors:
         if tensor.role == "vision" or layout.is_mtp(tensor.name):
             continue
         if tensor.role == "routed":
-            binder.add_experts(tensor)
+            binder.add_routed(tensor)
         else:
-            binder.add_parameter(tensor)
+            binder.add_parameter(tensor, layout.split(tensor))
     sites = binder.finish()
-    _tie_head(model, sites, layout)
-    _refuse_unfilled(model, sites, layout)
+    language_model = language_model_of(model)
+    _tie_head(language_model, sites, layout)
+    _refuse_unfilled(language_model, sites, layout)
     _warn_of_unused(sites, layout)
     # Users' metrics send inputs to model.device, which is that of the first parameter, loaded or not.
     marker = torch.empty(0, dtype=dtype, device=device)
-    model.register_parameter("device_marker", nn.Parameter(marker, requires_grad=False))
+    language_model.register_parameter("device_marker", nn.Parameter(marker, requires_grad=False))
     return sites
 
 
 class _Binder:
     """Collects tensors into sites. A key is a parameter's name in the model's state dict."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, model: Any, layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
         self._model = model
+        self._layout = layout
         self._dtype = dtype
         self._device = device
         rules = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        self._expected = model.state_dict()  # Taken first, as the stand-ins add three keys for every expert.
         self._experts_of_layer = _install_stand_ins(model)
+        self._expected = model.state_dict()
         self._sites: dict[str, Site] = {}
+        self._site_of_weight: dict[str, Site] = {}  # By name in the release.
 
-    def add_experts(self, tensor: ModelTensor) -> None:
-        if tensor.layer not in self._experts_of_layer or not tensor.is_matrix or not tensor.projection:
-            raise OrcaError(f"transformers holds {tensor.name} in a form that the runner can't stream")
-        name = f"{self._experts_of_layer[tensor.layer]}.{tensor.projection}_proj"
-        targets = [Target(linear, "weight") for linear in self._model.get_submodule(name)]
-        if tensor.shape[:-2] != (len(targets),):
-            raise OrcaError(f"the runtime stacks {tensor.name} otherwise than transformers, so it can't be measured")
-        self._sites[name] = Site(name, self._dtype, self._device, [tensor], targets)
+    def add_routed(self, tensor: ModelTensor) -> None:
+        """Experts are streamed. Their biases are parameters, as is a shared expert that is stacked with them."""
+        streamed: set[str] = set()
+        if tensor.is_matrix and tensor.projection and tensor.layer in self._experts_of_layer:
+            module_name, experts = self._experts_of_layer[tensor.layer]
+            name = f"{module_name}.{tensor.projection}_proj"
+            if len(tensor.shape) != 3 or tensor.shape[0] < experts.count:
+                raise OrcaError(
+                    f"the runtime stacks {tensor.name} otherwise than transformers, so it can't be measured"
+                )
+            site = Site(name, self._dtype, self._device, [tensor], [tensor], experts=experts)
+            self._sites[name] = site
+            streamed = {slab.weight.name for slab in site.slabs_of(range(experts.count))}
+        for name in tensor.sources:
+            if name in self._site_of_weight:  # The runtime splits it.
+                self._site_of_weight[name].forms.append(tensor)
+            elif name not in streamed:
+                self.add_parameter(as_released(self._layout.weights[name], [tensor]), [tensor])
 
-    def add_parameter(self, tensor: ModelTensor) -> None:
+    def add_parameter(self, tensor: ModelTensor, forms: list[ModelTensor]) -> None:
         """Does nothing if the model has no place for the tensor."""
         source_name = tensor.sources[0]
         key, pattern = self._rename(source_name)
@@ -70,6 +86,8 @@ class _Binder:
             self._sites[key] = Site(key.removesuffix(".weight"), self._dtype_of(key), self._device)
         site = self._sites[key]
         site.tensors.append(tensor)
+        site.forms += [form for form in forms if form not in site.forms]
+        self._site_of_weight[source_name] = site
         if pattern:
             if site.conversion is None:
                 rule = next(rule for rule in self._converters if pattern in rule.source_patterns)
@@ -79,7 +97,7 @@ class _Binder:
     def finish(self) -> list[Site]:
         """What a conversion fills is known only once it has all its inputs."""
         for key, site in self._sites.items():
-            if site.tensor.role != "routed":
+            if not site.experts:
                 site.targets = self._find_targets(key, site)
         return list(self._sites.values())
 
@@ -113,18 +131,18 @@ class _Binder:
         return targets
 
 
-def _install_stand_ins(model: Any) -> dict[int, str]:
-    """Returns the name of each layer's experts, by the layer's number."""
+def _install_stand_ins(model: Any) -> dict[int, tuple[str, Experts]]:
+    """Returns each layer's experts and their name, by the layer's number."""
     names = {module: name for name, module in model.named_modules()}
     for module in names:
         if type(module) is nn.Linear:
             module.__class__ = Linear
     experts_of_layer = {}
-    for number, layer in enumerate(model.get_decoder().layers):
+    for number, layer in enumerate(layers_of(language_model_of(model))):
         for module in list(layer.modules()):
-            if Experts.can_replace(module):
-                model.set_submodule(names[module], Experts(module))
-                experts_of_layer[number] = names[module]
+            if Experts.can_stand_in_for(module):
+                parent = model.get_submodule(names[module].rpartition(".")[0])
+                experts_of_layer[number] = (names[module], Experts(module, parent))
     return experts_of_layer
 
 
@@ -144,7 +162,7 @@ def _refuse_unfilled(model: Any, sites: list[Site], layout: Layout) -> None:
     filled = set()
     for site in sites:
         filled.update(site.targets)
-    modules = dict(model.get_decoder().named_modules())
+    modules = dict(decoder_of(model).named_modules())
     modules["lm_head"] = model.get_output_embeddings()
     missing = []
     for path, module in modules.items():
@@ -157,9 +175,9 @@ def _refuse_unfilled(model: Any, sites: list[Site], layout: Layout) -> None:
 
 
 def _warn_of_unused(sites: list[Site], layout: Layout) -> None:
-    bound = set()
+    bound: set[ModelTensor] = set()
     for site in sites:
-        bound.update(site.tensors)
+        bound.update(site.tensors, site.forms)
     unused = []
     for tensor in layout.tensors:
         is_in_decoder = tensor.layer is not None and not layout.is_mtp(tensor.name)

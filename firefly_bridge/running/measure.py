@@ -1,23 +1,25 @@
 """The one measurement: candidates against the source, token by token."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from orcasaq.errors import OrcaError
 from orcasaq.progress import progress_bar
 
 from ..texts import Batch
-from .runner import Runner, State, rows_of
-from .skeleton import largest_layer
+from .bookmark import Bookmark
+from .branches import State, Trial
+from .runner import Runner
 from .variants import Candidate
 
-STATE_BYTES = 512 << 20  # For the hidden states of the candidates in one sweep.
-LOGIT_VALUES = 1 << 24  # The head runs on as many windows at once as give this many logits.
+_TOKEN_FIGURES = 5
 
 
 @dataclass
@@ -42,23 +44,15 @@ class Measurement:
         return float(np.exp(np.concatenate(self.nll).mean(dtype=np.float64)))
 
 
-class _Trial(NamedTuple):
-    """A candidate that has been through the layers, and its measurement so far."""
-
-    candidate: Candidate
-    states: list[State]  # One for each batch.
-    measurement: Measurement
-
-
 class _Prediction(NamedTuple):
     """The source's next tokens, worked out once for all candidates."""
 
-    log_probabilities: torch.Tensor  # [windows, positions, vocabulary]
-    probabilities: torch.Tensor
-    likeliest: torch.Tensor  # [windows, positions]
+    log_probabilities: Tensor  # [windows, positions, vocabulary]
+    probabilities: Tensor
+    likeliest: Tensor  # [windows, positions]
 
     @classmethod
-    def of(cls, logits: torch.Tensor) -> "_Prediction":
+    def of(cls, logits: Tensor) -> "_Prediction":
         log_probabilities = logits.float().log_softmax(-1)
         return cls(log_probabilities, log_probabilities.exp(), log_probabilities.argmax(-1))
 
@@ -71,108 +65,122 @@ def measure(
     label: str | None = None,
 ) -> list[Measurement]:
     """Without `logits` the head is skipped, and only the divergence is measured. `label` shows a progress bar."""
-    size = wave_size(runner, batches)
-    waves = [candidates[start : start + size] for start in range(0, len(candidates), size)]
-    steps = len(waves) * (len(runner.layers) + 1)  # The head counts as a layer.
-    measurements = []
-    with progress_bar(label or "", steps, bool(label), "layer") as bar:
-        for wave in waves:
-            measurements += _measure_wave(runner, wave, batches, logits, bar.update)
-            bar.update()
-    if not all(np.isfinite(measurement.magnitude) for measurement in measurements):
-        raise OrcaError(f"the source's own activations overflow in {runner.dtype}")
+    (measurements,) = measure_trials(runner, [Trial(candidates, batches)], logits, label)
     return measurements
 
 
-def wave_size(runner: Runner, batches: Sequence[Batch]) -> int:
-    """How many candidates one sweep can carry."""
-    source = runner.layout.source
-    hidden_size = source.setting("hidden_size") or 4096
-    residual_streams = source.setting("hc_mult") or 1
-    positions = sum(batch.ids.numel() for batch in batches)
-    candidate_bytes = positions * residual_streams * hidden_size * runner.dtype.itemsize
-    # Next to a large layer states are small, and each sweep reads the whole source.
-    layer_bytes = largest_layer(runner.layout) * runner.dtype.itemsize
-    room = max(STATE_BYTES, layer_bytes // 4)
-    return max(2, room // candidate_bytes)
+def measure_trials(
+    runner: Runner,
+    trials: Sequence[Trial],
+    logits: bool = True,
+    label: str | None = None,
+    bookmark: Bookmark | None = None,
+) -> list[list[Measurement]]:
+    """All of them, in one read of the source."""
+    with_source = [Trial([{}, *trial.candidates], trial.batches) for trial in trials]
+    results = []
+    with progress_bar(label or "", len(runner.layers) + 1, bool(label), "layer") as bar:  # The head counts as one.
+        states_by_trial = runner.sweep(with_source, logits, bar.update, bookmark)
+        for trial, states in zip(trials, states_by_trial):
+            results.append(_finish_trial(runner, trial, states, logits))
+        bar.update()
+    runner.release()
+    if not all(np.isfinite(measurement.magnitude) for result in results for measurement in result):
+        raise OrcaError(f"the source's own activations overflow in {runner.dtype}")
+    return results
 
 
 def vocabulary_size(runner: Runner) -> int:
     return runner.model.get_output_embeddings().weight.shape[0]
 
 
-def _measure_wave(
-    runner: Runner, candidates: Sequence[Candidate], batches: Sequence[Batch], logits: bool, tick: Callable[[], object]
-) -> list[Measurement]:
-    source_states, *candidate_states = runner.sweep([{}, *candidates], batches, tick)
-    trials = []
-    for candidate, states in zip(candidates, candidate_states):
-        trials.append(_Trial(candidate, states, Measurement()))
-    for group in _sharing_a_head(runner, trials):
-        for number, batch in enumerate(batches):
-            for rows in _row_slices(runner, batch, logits):
-                _finish_rows(runner, group, source_states, number, batch, rows, logits)
-    return [trial.measurement for trial in trials]
+def _finish_trial(runner: Runner, trial: Trial, states: list[list[State]], logits: bool) -> list[Measurement]:
+    source_states, *candidate_states = states
+    measurements = [Measurement() for _ in trial.candidates]
+    for positions in _by_heads(runner, trial.candidates):
+        for number, batch in enumerate(trial.batches):
+            finalists = [(trial.candidates[position], candidate_states[position][number]) for position in positions]
+            figures = _token_figures(runner, batch, source_states[number], finalists, logits)
+            for position, its_figures in zip(positions, figures):
+                _add(measurements[position], its_figures, batch, logits)
+    return measurements
 
 
-def _sharing_a_head(runner: Runner, trials: list[_Trial]) -> list[list[_Trial]]:
-    """The runner keeps only one head beside the source's, so each is used up before the next is loaded."""
-    groups = defaultdict(list)
-    for trial in trials:
-        outer_variants = tuple(trial.candidate.get(site) for site in runner.outer_sites)
-        groups[outer_variants].append(trial)
-    return list(groups.values())
+def _by_heads(runner: Runner, candidates: Sequence[Candidate]) -> Iterator[list[int]]:
+    """Their positions, in groups that need no more heads than the runner keeps decoded."""
+    by_head = defaultdict(list)
+    for position, candidate in enumerate(candidates):
+        by_head[candidate.get(runner.places.head)].append(position)
+    group = by_head.pop(None, [])
+    sharing = list(by_head.values())
+    for start in range(0, max(1, len(sharing)), runner.heads_at_once):
+        for positions in sharing[start : start + runner.heads_at_once]:
+            group += positions
+        yield group
+        group = []
 
 
-def _row_slices(runner: Runner, batch: Batch, logits: bool) -> Iterator[slice]:
+def _token_figures(
+    runner: Runner, batch: Batch, source_state: State, finalists: list[tuple[Candidate, State]], logits: bool
+) -> np.ndarray:
+    """[candidates, figures, windows, positions]. They stay on the device until the whole batch is done."""
+    figures = torch.zeros(len(finalists), _TOKEN_FIGURES, *batch.ids.shape, device=runner.device)
+    next_ids = batch.ids.roll(-1, 1).to(runner.device)
+    for window in _slices(runner, batch, logits):
+        part = batch.part(window)
+        source_hidden, source_logits = runner.finish({}, _part_of(source_state, batch, window), part, logits)
+        magnitude = source_hidden.float().abs().sum(-1)
+        expected = _Prediction.of(source_logits) if logits else None
+        for its_figures, (candidate, state) in zip(figures, finalists):
+            hidden, its_logits = source_hidden, source_logits
+            if candidate:
+                hidden, its_logits = runner.finish(candidate, _part_of(state, batch, window), part, logits)
+            found = [(hidden.float() - source_hidden.float()).abs().sum(-1), magnitude]
+            if expected is not None:
+                found += _token_metrics(its_logits, expected, next_ids[window])
+            its_figures[(slice(len(found)), *window)] = torch.stack(found)
+    return figures.cpu().numpy()
+
+
+def _slices(runner: Runner, batch: Batch, logits: bool) -> Iterator[tuple[slice, slice]]:
+    """Of windows and positions, each with about as many logits as the budget allows."""
     windows, positions = batch.ids.shape
-    step = max(1, LOGIT_VALUES // (vocabulary_size(runner) * positions)) if logits else windows
-    for start in range(0, windows, step):
-        yield slice(start, start + step)
+    tokens = max(1, runner.budget.logit_values // vocabulary_size(runner)) if logits else windows * positions
+    windows_at_once = max(1, tokens // positions)
+    for window in range(0, windows, windows_at_once):
+        for position in range(0, positions, tokens):
+            yield slice(window, window + windows_at_once), slice(position, position + tokens)
 
 
-def _finish_rows(
-    runner: Runner,
-    trials: list[_Trial],
-    source_states: list[State],
-    batch_number: int,
-    batch: Batch,
-    rows: slice,
-    logits: bool,
-) -> None:
-    """Run the final norm and the head on some of a batch's windows, and add to each trial's measurement."""
-    part = batch.rows(rows)
-    source_hidden, source_logits = runner.finish({}, rows_of(source_states[batch_number], rows), part, logits)
-    expected = _Prediction.of(source_logits) if logits else None
-    for trial in trials:
-        hidden, its_logits = runner.finish(trial.candidate, rows_of(trial.states[batch_number], rows), part, logits)
-        _add_drift(trial.measurement, hidden, source_hidden, part)
-        if expected is not None:
-            _add_token_metrics(trial.measurement, its_logits, expected, part)
+def _part_of(state: State, batch: Batch, window: tuple[slice, slice]) -> State:
+    """After the last layer, each position is on its own."""
+
+    def cut(tensor: Tensor) -> Tensor:
+        return tensor[window] if tensor.shape[:2] == batch.ids.shape else tensor[window[0]]
+
+    return tree_map_only(Tensor, cut, state._replace(shared=None))
 
 
-def _add_drift(measurement: Measurement, hidden: torch.Tensor, source_hidden: torch.Tensor, batch: Batch) -> None:
-    counted = batch.mask.to(hidden.device)
-    change = hidden.float() - source_hidden.float()  # [windows, positions, hidden]
-    measurement.difference += change[counted].abs().sum().item()
-    measurement.magnitude += source_hidden[counted].float().abs().sum().item()
-
-
-def _add_token_metrics(measurement: Measurement, logits: torch.Tensor, expected: _Prediction, batch: Batch) -> None:
+def _token_metrics(logits: Tensor, expected: _Prediction, next_ids: Tensor) -> list[Tensor]:
     log_probabilities = logits.float().log_softmax(-1)  # [windows, positions, vocabulary]
-
-    next_ids = batch.ids[:, 1:, None].to(logits.device)
-    nll = -log_probabilities[:, :-1].gather(-1, next_ids).squeeze(-1)
-    measurement.nll += _by_window(nll, batch.scored[:, 1:])
-
-    likeliest = log_probabilities.max(-1).indices
-    measurement.agrees += _by_window(likeliest == expected.likeliest, batch.mask)
-
+    nll = -log_probabilities.gather(-1, next_ids[..., None]).squeeze(-1)
+    agrees = log_probabilities.max(-1).indices == expected.likeliest
     # In place, and so last: these are the largest arrays of a run.
     log_ratios = log_probabilities.sub_(expected.log_probabilities)
     kl = -log_ratios.mul_(expected.probabilities).sum(-1)
-    measurement.kl += _by_window(kl, batch.mask)
+    return [kl, agrees.float(), nll]
 
 
-def _by_window(values: torch.Tensor, mask: torch.Tensor) -> list[np.ndarray]:
-    return [row[kept].numpy() for row, kept in zip(values.float().cpu(), mask)]
+def _add(measurement: Measurement, figures: np.ndarray, batch: Batch, logits: bool) -> None:
+    difference, magnitude, kl, agrees, nll = figures
+    counted = batch.mask.numpy()
+    measurement.difference += float(difference[counted].sum(dtype=np.float64))
+    measurement.magnitude += float(magnitude[counted].sum(dtype=np.float64))
+    if logits:
+        measurement.kl += _by_window(kl, counted)
+        measurement.agrees += _by_window(agrees, counted)
+        measurement.nll += _by_window(nll[:, :-1], batch.scored[:, 1:].numpy())
+
+
+def _by_window(values: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
+    return [row[kept] for row, kept in zip(values, mask)]

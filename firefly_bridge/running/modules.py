@@ -1,25 +1,27 @@
-"""Stand-ins that make every matrix, routed experts included, an nn.Linear that can be watched and swapped."""
+"""A stand-in for nn.Linear that can be watched, and products with a stack of matrices."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-
-# Called with a Linear and the arguments of its `forward`.
-Observer = Callable[["Linear", Tensor, Tensor | None, Tensor | None], None]
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FEW_ROWS = 32
 
 
-def limit_onednn_caches() -> None:
-    """oneDNN keeps a workspace for each of its last 1,024 shapes, and experts seldom repeat one: that is gigabytes.
+class Loaded(NamedTuple):
+    """A parameter's value. A treated torchao weight comes with the factors for its inputs that undo the treatment."""
 
-    It reads these limits once, so they must be set before the first matmul.
-    """
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+    weight: Tensor
+    input_scale: Tensor | None = None
+
+
+class Groups(NamedTuple):
+    """How rows are shared out, in order, among the matrices of a stack."""
+
+    counts: list[int]
+    ends: Tensor  # Their running total, as int32 on the device.
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,71 +37,34 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return nn.functional.linear(rows, weight, bias)
 
 
+def each_matrix(values: Sequence[Loaded]) -> list[Tensor]:
+    """From the source's values for a site: one matrix, several, or a stack."""
+    matrices: list[Tensor] = []
+    for weight, _ in values:
+        matrices += weight.unbind() if weight.ndim == 3 else [weight]
+    return matrices
+
+
+def grouped_linear(rows: Tensor, groups: Groups, stack: Sequence[Loaded]) -> Tensor:
+    """`stack` is one [matrices, rows, columns] tensor. Only torchao, whose kernels take one matrix, has one each."""
+    if stack[0].weight.ndim == 3:
+        return nn.functional.grouped_mm(rows, stack[0].weight.mT, offs=groups.ends)
+    outputs = []
+    for its_rows, (weight, input_scale) in zip(rows.split(groups.counts), stack):
+        if len(its_rows):
+            outputs.append(linear(its_rows if input_scale is None else its_rows * input_scale, weight))
+    return torch.cat(outputs)
+
+
 class Linear(nn.Linear):
     """An nn.Linear that shows its inputs to an observer, and scales them if its weight was treated."""
 
     input_scale: Tensor | None = None
-    observer: Observer | None = None
+    observer: Callable[[Tensor], None] | None = None
 
-    def forward(self, input: Tensor, tokens: Tensor | None = None, shares: Tensor | None = None) -> Tensor:
-        """An expert is also told which tokens it got, and the router's weight for each."""
+    def forward(self, input: Tensor) -> Tensor:
         if self.observer:
-            self.observer(self, input, tokens, shares)
+            self.observer(input)
         if self.input_scale is not None:
             input = input * self.input_scale
         return linear(input, self.weight, self.bias)
-
-
-class Experts(nn.Module):
-    """Replaces transformers' fused 3-D expert parameters, and keeps its activation."""
-
-    def __init__(self, fused: nn.Module) -> None:
-        super().__init__()
-        count, hidden, inner = fused.get_parameter("down_proj").shape
-        self.num_experts = count
-        self._activation: Callable[[Tensor], Tensor] = fused._apply_gate  # type: ignore[assignment]
-        self.gate_proj = _hollow_linears(count, rows=inner, columns=hidden)
-        self.up_proj = _hollow_linears(count, rows=inner, columns=hidden)
-        self.down_proj = _hollow_linears(count, rows=hidden, columns=inner)
-
-    @staticmethod
-    def can_replace(module: nn.Module) -> bool:
-        names = {name for name, _ in module.named_parameters(recurse=False)}
-        if names != {"gate_up_proj", "down_proj"}:
-            return False
-        return hasattr(module, "_apply_gate") and not getattr(module, "is_transposed", False)
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        # A slot is one of a token's choices of expert.
-        slots_per_token = top_k_index.shape[1]
-        expert_of_slot = top_k_index.flatten()
-        share_of_slot = top_k_weights.flatten()
-        slot_counts = expert_of_slot.bincount(minlength=self.num_experts).tolist()
-        slots_by_expert = expert_of_slot.argsort(stable=True).split(slot_counts)
-
-        output = torch.zeros_like(hidden_states)  # [tokens, hidden]
-        for slots, gate, up, down in zip(slots_by_expert, self.gate_proj, self.up_proj, self.down_proj):
-            if len(slots) == 0:
-                continue
-            tokens = slots // slots_per_token
-            shares = share_of_slot[slots]
-            inputs = hidden_states.index_select(0, tokens)
-            gate_and_up = torch.cat([gate(inputs, tokens, shares), up(inputs, tokens, shares)], -1)
-            its_output = down(self._activation(gate_and_up), tokens, shares)
-            its_output *= shares[:, None]
-            output.index_add_(0, tokens, its_output)
-        return output
-
-
-def _hollow_linears(count: int, rows: int, columns: int) -> nn.ModuleList:
-    """nn.Linear's constructor draws random weights, which takes seconds for 37,000 of them even on `meta`."""
-    modules = []
-    for _ in range(count):
-        module = Linear.__new__(Linear)
-        nn.Module.__init__(module)
-        module.in_features = columns
-        module.out_features = rows
-        module.weight = nn.Parameter(torch.empty(rows, columns, device="meta"), requires_grad=False)
-        module.register_parameter("bias", None)
-        modules.append(module)
-    return nn.ModuleList(modules)

@@ -1,18 +1,14 @@
-"""Carrying many candidates through each decoder layer while it is loaded.
-
-Nothing here knows an architecture. To run one layer, the model's own forward pass is called with the layers
-before it answering from a saved state, and is stopped once that layer has run.
-"""
+"""The layer stream: many candidates go through each decoder layer while it is loaded, once for all of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
+from contextlib import closing, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
-from torch.utils._pytree import tree_map, tree_map_only
+from torch import Tensor
 
 from orcasaq.errors import OrcaError
 from orcasaq.planning.families.family import find_family
@@ -20,55 +16,48 @@ from orcasaq.planning.layout import Layout
 from orcasaq.planning.tracing.tracer import find_layout
 from orcasaq.source.checkpoint import open_checkpoint
 
-from ..texts import BATCH_TOKENS, Batch
+from ..environment import prepare_torch
+from ..texts import Batch
 from .binding import bind_sites
-from .branches import Branch, State, joint_runs, split, states_by_candidate
-from .holdings import Holdings, Spares
-from .modules import Linear, limit_onednn_caches
+from .bookmark import Bookmark
+from .branches import Branch, Run, State, Trial, first_branches, runs_of, split, states_by_candidate
+from .budget import Budget, Workspace
+from .decoding import decoder_for
+from .holdings import Holdings
+from .loading import Delivery, Loader, Parcel
+from .places import Layer, Places
 from .sites import Site
-from .skeleton import hollow_model, largest_layer, load_tokenizer, pick_device, pick_dtype
-from .variants import Candidate
+from .skeleton import hollow_model, language_model_of, layers_of, load_tokenizer, pick_device, pick_dtype
+from .stepping import Pause, Stepper
+from .variants import SOURCE, Candidate
+from .watching import LinearWatch, StackWatch, W, Watch, Watched
 
-SPARE_BYTES = 1 << 30  # Variants that are needed again are kept, not recomputed, if a layer is under this.
-RESIDENT_BYTES = 4 << 30  # A model under this stays loaded between calls of `whole`.
-
-
-class Seen(NamedTuple):
-    """Rows that went into a matrix, and how much each counts: 0 for padding, else the router's weight or 1."""
-
-    rows: torch.Tensor
-    shares: torch.Tensor
-
-
-class _Stop(Exception):
-    """Ends a forward pass that has given what was wanted."""
+_NO_WATCH: Watch[Any] = Watch((), lambda *_: None)
 
 
 class Runner:
-    """transformers' model for a release, with the weights of one decoder layer in memory at a time.
+    """transformers' model for a release, with the weights of part of one layer in memory at a time.
 
-    There are three ways to run it. `sweep` and then `finish` measure many candidates at once, `activations` shows
-    what each matrix of the source sees, and `whole` gives one candidate as an ordinary model.
+    `sweep` and then `finish` measure many candidates at once, and `watch` shows what each matrix of the source sees.
     """
 
     def __init__(self, layout: Layout, device: str = "auto", dtype: str = "auto") -> None:
-        limit_onednn_caches()
+        prepare_torch()
         transformers.logging.set_verbosity_error()
         self.layout = layout
         self.device = pick_device(device)
-        self.dtype = pick_dtype(dtype, layout)
-        self.model = hollow_model(layout.source, self.dtype, self.device)
-        self.layers = list(self.model.get_decoder().layers)
-        self.sites = bind_sites(self.model, layout, self.dtype, self.device)
-        self.layer_sites = [self._sites_in(number) for number in range(len(self.layers))]
-        self.outer_sites = self._sites_in(None)  # The embedding, the final norm and the head.
-        self._holdings = Holdings(layout)
-
-        # Whenever the model calls a layer, it gets `_in_place_of_layers`, which each way of running sets.
-        self._real_forwards = [layer.forward for layer in self.layers]
-        self._in_place_of_layers: Callable[..., State]
-        for number, layer in enumerate(self.layers):
-            layer.forward = partial(self._intercept, number)
+        self.dtype = pick_dtype(dtype)
+        self.budget = Budget.of(self.device)
+        whole = hollow_model(layout.source, self.dtype, self.device)
+        self.model = language_model_of(whole)
+        self.layers = layers_of(self.model)
+        self.sites = bind_sites(whole, layout, self.dtype, self.device)
+        stack_weights = self.budget.stack_bytes // torch.float32.itemsize
+        self.places = Places(self.model, self.sites, stack_weights)
+        self.loader = Loader(layout, decoder_for(self.device, self.dtype, stack_weights), self.budget.ahead_bytes)
+        self.workspace = Workspace(self.device, self.budget.state_bytes)
+        self.stepper = Stepper(self.model, self.places.experts, self.device, self.workspace)
+        self._holdings = Holdings()
 
     @classmethod
     def open(
@@ -86,171 +75,184 @@ class Runner:
     def tokenizer(self) -> Any:
         return load_tokenizer(self.layout.source)
 
-    @torch.no_grad()
+    @property
+    def heads_at_once(self) -> int:
+        """How many variants of the head `finish` keeps decoded beside the source's."""
+        return max(1, self.budget.head_bytes // (self.places.head.tensor.size * self.dtype.itemsize))
+
     def sweep(
-        self, candidates: Sequence[Candidate], batches: Sequence[Batch], tick: Callable[[], Any] = lambda: None
-    ) -> list[list[State]]:
-        """Each candidate's state after the last layer, for each batch. `tick` is called after each layer."""
-        has_room_for_spares = largest_layer(self.layout) * self.dtype.itemsize <= SPARE_BYTES
-        branches = [Branch(list(range(len(candidates))), (None,) * len(batches))]
-        for number, layer_sites in enumerate(self.layer_sites):
-            # The embedding runs with the first layer.
-            sites = layer_sites + self.outer_sites if number == 0 else layer_sites
-            branches_by_choice = split(branches, candidates, sites)
-            spares = Spares(sites, branches_by_choice if has_room_for_spares else ())
-            branches = []
-            for choice, its_branches in branches_by_choice.items():
-                self._holdings.install_choice(sites, choice, spares)
-                for together in joint_runs(its_branches):
-                    self._advance(together, number, batches)
-                branches += its_branches
-            self._holdings.release(layer_sites)
-            tick()
-        return states_by_candidate(branches)
+        self,
+        trials: Sequence[Trial],
+        logits: bool = True,
+        tick: Callable[[], Any] = lambda: None,
+        bookmark: Bookmark | None = None,
+    ) -> list[list[list[State]]]:
+        """The state after the last layer, by trial, candidate and batch. `tick` is called after each layer."""
+        branches = first_branches(trials)
+        for _ in self._stream(trials, branches, _NO_WATCH, logits, tick, bookmark):
+            pass
+        return [states_by_candidate(branches, number) for number in range(len(trials))]
+
+    def watch(
+        self, batches: Sequence[Batch], watch: Watch[W], tick: Callable[[], Any] = lambda: None
+    ) -> Iterator[Watched[W]]:
+        """Run the source, and yield each watched matrix while it is loaded. They come layer by layer."""
+        trials = [Trial([{}], batches)]
+        return self._stream(trials, first_branches(trials), watch, False, tick, None)
 
     @torch.no_grad()
-    def finish(self, candidate: Candidate, state: State, batch: Batch, logits: bool) -> tuple[torch.Tensor, Any]:
-        """From a state that `sweep` gave: the final norm's output and, if asked for, the logits."""
-        head_inputs = []
+    def finish(self, candidate: Candidate, state: State, batch: Batch, logits: bool) -> tuple[Tensor, Any]:
+        """From a state that the last `sweep` gave: the final norm's output and, if asked for, the logits."""
+        with self._explaining_memory():
+            self._holdings.install(self.places.always, candidate)
+            if logits:
+                self._holdings.install_in_turn(self.places.head, candidate, self.heads_at_once)
+            return self.stepper.finish(state, batch, logits)
 
-        def skip_layer(*_: Any, **__: Any) -> State:
-            return state
-
-        def before_head(_: Any, inputs: tuple[torch.Tensor]) -> None:
-            head_inputs.append(inputs[0])
-            if not logits:
-                raise _Stop
-
-        self._holdings.install_in_turn(self.outer_sites, candidate)
-        self._in_place_of_layers = skip_layer
-        with self.model.get_output_embeddings().register_forward_pre_hook(before_head):
-            output = self._forward(batch, copies=1)
-        if not logits:
-            return head_inputs[0], None
-        return head_inputs[0], output.logits
+    def release(self) -> None:
+        """Free every weight."""
+        self._holdings.release(self.sites)
+        for site in self.sites:
+            site.clear()
 
     @torch.no_grad()
-    def activations(
-        self, batches: Sequence[Batch], watched: Callable[[Site], bool]
-    ) -> Iterator[tuple[list[Site], dict[Linear, list[Seen]]]]:
-        """For each layer of the source in turn, while it is loaded: its watched sites, and what their matrices saw."""
-        states: list[State] = [None] * len(batches)
-        self._holdings.install(self.outer_sites, {})
-        for number, layer_sites in enumerate(self.layer_sites):
-            watched_sites = list(filter(watched, layer_sites))
-            seen: dict[Linear, list[Seen]] = {}
-            for site in watched_sites:
-                for linear in site.linears:
-                    seen[linear] = []
-            self._holdings.install(layer_sites, {})
-            for index, batch in enumerate(batches):
-                with _observing(seen, batch.mask.flatten().to(self.device)):
-                    states[index] = self._run_layer(number, states[index], batch, copies=1)
-            yield watched_sites, seen
-            seen.clear()  # The caller's loop variable would keep it through the next layer.
-            self._holdings.release(layer_sites)
+    def _stream(
+        self,
+        trials: Sequence[Trial],
+        branches: list[Branch],
+        watch: Watch[W],
+        with_head: bool,
+        tick: Callable[[], Any],
+        bookmark: Bookmark | None,
+    ) -> Iterator[Watched[W]]:
+        """The one loop over layers. It leaves the last layer's branches in `branches`."""
+        first_layer = 0
+        if bookmark and (saved := bookmark.load()):
+            first_layer, branches[:] = saved
+        places = self.places
+        self.release()
+        parcels = self._parcels(trials, places.layers[first_layer:], with_head)
+        parcels_in_a_layer = 1 + max(len(layer.stacks) for layer in places.layers)
+        with closing(self.loader.stream(parcels, parcels_in_a_layer)) as deliveries, self._explaining_memory():
+            self._holdings.receive(next(deliveries))
+            if first_layer == 0:
+                self._embed(trials, branches)
+            free = self._holdings.put_aside if places.is_tied else self._holdings.release
+            free([places.embedding])
+            for layer in places.layers:
+                if layer.number >= first_layer:
+                    yield from self._run_layer(layer, trials, branches, deliveries, watch)
+                    if bookmark:
+                        bookmark.save_if_due(layer.number + 1, branches)
+                tick()
+            for delivery in deliveries:
+                self._holdings.receive(delivery)
+
+    def _parcels(self, trials: Sequence[Trial], layers: Sequence[Layer], with_head: bool) -> Iterator[Parcel]:
+        """In the order in which they are needed."""
+        candidates = [candidate for trial in trials for candidate in trial.candidates]
+
+        def parcel(sites: Sequence[Site], stack: range | None = None) -> Parcel:
+            variants = {site: list(dict.fromkeys(each.get(site, SOURCE) for each in candidates)) for site in sites}
+            return Parcel(variants, stack)
+
+        yield parcel([self.places.embedding, *self.places.always])
+        for layer in layers:
+            yield parcel(layer.resident)
+            for stack in layer.stacks:
+                yield parcel(layer.routed, stack)
+        if with_head and not self.places.is_tied:
+            yield parcel([self.places.head])
+
+    def _embed(self, trials: Sequence[Trial], branches: list[Branch]) -> None:
+        """Each state keeps the embedding's output, so the table itself can go."""
+        groups = split(branches, trials, [self.places.embedding])
+        branches[:] = [branch for alike in groups for branch in alike]
+        for branch in branches:
+            candidates, batches = trials[branch.trial]
+            self._holdings.install([self.places.embedding], candidates[branch.candidates[0]])
+            outputs = (self.model.get_input_embeddings()(batch.ids.to(self.device)) for batch in batches)
+            branch.states = [State(embedded=self.workspace.park(output)) for output in outputs]
+
+    def _run_layer(
+        self,
+        layer: Layer,
+        trials: Sequence[Trial],
+        branches: list[Branch],
+        deliveries: Iterator[Delivery],
+        watch: Watch[W],
+    ) -> Iterator[Watched[W]]:
+        """Every run goes up to the experts, then each stack of those serves all runs, and then the runs go on."""
+        sites = [*layer.resident, *self.places.always]
+        groups = split(branches, trials, [*sites, *layer.routed])
+        branches[:] = [branch for alike in groups for branch in alike]
+        delivery = next(deliveries)
+        self._holdings.receive(delivery)
+        linears = LinearWatch(watch, layer.resident)
+
+        def observing(run: Run, is_resumed: bool) -> Any:
+            return linears.observing(self._mask(run), is_resumed) if watch.sites else nullcontext()
+
+        paused: list[tuple[Run, Pause]] = []
+        for alike in groups:
+            for run in runs_of(alike, trials, self.budget.run_tokens):
+                self._holdings.install(sites, run.candidate)
+                with observing(run, is_resumed=False):
+                    reached = self.stepper.begin(layer.number, run.stacked_state(), run.batch, len(run.branches))
+                if isinstance(reached, Pause):
+                    reached.state = self._parked(run, reached.state)
+                    paused.append((run, reached))
+                else:
+                    self._keep(run, reached)
+        for stack in layer.stacks:
+            yield from self._run_stack(layer, stack, next(deliveries), paused, watch)
+        while paused:
+            run, pause = paused.pop()  # The last first, as its weights are in place.
+            self._holdings.install(sites, run.candidate)
+            pause.state = pause.state._replace(embedded=run.stacked_state().embedded)
+            with observing(run, is_resumed=True):
+                self._keep(run, self.stepper.resume(layer.number, pause, run.batch, len(run.branches)))
+        yield from linears.results(self._source_weight, delivery.read)
+        self._holdings.release(layer.resident)
+
+    def _run_stack(
+        self, layer: Layer, stack: range, delivery: Delivery, paused: list[tuple[Run, Pause]], watch: Watch[W]
+    ) -> Iterator[Watched[W]]:
+        self._holdings.receive(delivery)
+        stack_watch = StackWatch(watch, layer.routed, stack)
+        by_choice: dict[tuple[Any, ...], list[tuple[Run, Pause]]] = {}
+        for run, pause in paused:
+            by_choice.setdefault(tuple(run.candidate.get(site) for site in layer.routed), []).append((run, pause))
+        for alike in by_choice.values():
+            for run, pause in alike:
+                observer = stack_watch.observer(self._mask(run)) if watch.sites else None
+                values = [self._holdings.values(site, run.candidate) for site in layer.routed]
+                layer.run_experts(pause.call, stack, values, observer)
+                del values  # Or it would stay beside the next variant.
+        yield from stack_watch.results(self._source_weight, delivery.read)
+        self._holdings.release(layer.routed)
+
+    def _parked(self, run: Run, state: State) -> State:
+        """The state that a paused run will start from again. Its branches let go of their outputs."""
+        for branch in run.branches:
+            branch.states[run.batch_number] = State(embedded=branch.states[run.batch_number].embedded)
+        return self.workspace.park(state._replace(embedded=None))
+
+    def _keep(self, run: Run, state: State) -> None:
+        """Branches that parted after the embedding go on sharing its output."""
+        for branch, its_state in run.shares_of(state._replace(embedded=None)):
+            embedded = branch.states[run.batch_number].embedded
+            branch.states[run.batch_number] = self.workspace.park(its_state)._replace(embedded=embedded)
+
+    def _mask(self, run: Run) -> Tensor:
+        return run.batch.mask.flatten().to(self.device)
+
+    def _source_weight(self, site: Site) -> Tensor:
+        return self._holdings.values(site, {})[0].weight
 
     @contextmanager
-    def whole(self, candidate: Candidate) -> Iterator[Any]:
-        """The candidate as an ordinary model to call. A large one loads each layer as it is reached."""
-        weights = sum(tensor.size for tensor in self.layout.tensors)
-        stays_loaded = weights * self.dtype.itemsize <= RESIDENT_BYTES
-
-        def load_and_run(number: int, *args: Any, **kwargs: Any) -> State:
-            self._holdings.install(self.layer_sites[number], candidate)
-            output = self._real_forwards[number](*args, **kwargs)
-            if not stays_loaded:
-                self._holdings.release(self.layer_sites[number])
-            return output
-
-        with torch.no_grad():
-            self._holdings.install(self.outer_sites, candidate)
-            self._in_place_of_layers = load_and_run
-            yield self.model
-
-    def _sites_in(self, layer: int | None) -> list[Site]:
-        return [site for site in self.sites if site.tensor.layer == layer]
-
-    def _intercept(self, number: int, *args: Any, **kwargs: Any) -> State:
-        return self._in_place_of_layers(number, *args, **kwargs)
-
-    def _advance(self, branches: list[Branch], number: int, batches: Sequence[Batch]) -> None:
-        """Take the branches through a layer, with the weights that it holds now."""
-        outputs_by_batch = []
-        for index, batch in enumerate(batches):
-            states = [branch.state[index] for branch in branches]
-            outputs_by_batch.append(self._run_stacked(number, states, batch))
-        for position, branch in enumerate(branches):
-            branch.state = tuple(outputs[position] for outputs in outputs_by_batch)
-
-    def _run_stacked(self, number: int, states: list[State], batch: Batch) -> list[State]:
-        """A layer's output for each of several states of one batch. Small ones run as one, which is faster."""
-        per_run = max(1, BATCH_TOKENS // batch.ids.numel())
-        rows = len(batch.ids)
-        outputs = []
-        for start in range(0, len(states), per_run):
-            stack = states[start : start + per_run]
-            joined = tree_map(_concatenate, *stack)
-            output = self._run_layer(number, joined, batch, copies=len(stack))
-            for first_row in range(0, len(stack) * rows, rows):
-                outputs.append(rows_of(output, slice(first_row, first_row + rows)))
-        return outputs
-
-    def _run_layer(self, wanted: int, state: State, batch: Batch, copies: int) -> State:
-        outputs = []
-
-        def run_only_wanted(number: int, *args: Any, **kwargs: Any) -> State:
-            if number < wanted:
-                return state
-            outputs.append(self._real_forwards[number](*args, **kwargs))
-            raise _Stop
-
-        self._in_place_of_layers = run_only_wanted
-        self._forward(batch, copies)
-        return outputs.pop()
-
-    def _forward(self, batch: Batch, copies: int) -> Any:
-        """The model's output, or None if it was stopped."""
+    def _explaining_memory(self) -> Iterator[None]:
         try:
-            return self.model(**batch.inputs(self.device, copies))
-        except _Stop:
-            return None
+            yield
         except torch.OutOfMemoryError as error:
-            raise OrcaError(f"a layer doesn't fit in the memory of {self.device}; try --device cpu") from error
-        except (RuntimeError, LookupError) as error:
-            model_type = self.model.config.model_type
-            raise OrcaError(f"transformers' {model_type} fails when run a layer at a time: {error!r}") from error
-
-
-def rows_of(state: State, rows: slice) -> State:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor[rows], state)
-
-
-def _concatenate(*tensors: Any) -> torch.Tensor | None:
-    """The same part of several states, which may be None in all of them."""
-    if tensors[0] is None or len(tensors) == 1:
-        return tensors[0]
-    return torch.cat(tensors)
-
-
-@contextmanager
-def _observing(seen: dict[Linear, list[Seen]], mask: torch.Tensor) -> Iterator[None]:
-    """Adds to `seen` what each of its matrices is given. `mask` says which tokens count."""
-
-    def observe(linear: Linear, inputs: torch.Tensor, tokens: torch.Tensor | None, shares: torch.Tensor | None) -> None:
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        if tokens is not None and shares is not None:
-            counts = shares.float() * mask[tokens]
-        elif len(rows) % len(mask) == 0:  # A matrix that runs once a head sees several rows a token.
-            counts = mask.float().repeat_interleave(len(rows) // len(mask))
-        else:  # Its rows can't be matched to tokens.
-            counts = torch.ones(len(rows), device=rows.device)
-        seen[linear].append(Seen(rows, counts))
-
-    for linear in seen:
-        linear.observer = observe
-    try:
-        yield
-    finally:
-        for linear in seen:
-            linear.observer = None
+            raise OrcaError(f"{self.device} ran out of memory; try a shorter --window, or --device cpu") from error

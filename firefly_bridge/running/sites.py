@@ -1,28 +1,18 @@
 """Sites tie a release's tensors to the parameters that they fill in transformers' model."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
 from orcasaq.planning.tensors import ModelTensor
 from orcasaq.source.slabs import Slab
 
-from .modules import Linear
-
-Pieces = Iterable[tuple[Slab, np.ndarray]]  # One tensor's slabs in order, each with its float32 values.
-
-
-class Loaded(NamedTuple):
-    """The value of one target. A treated weight comes with the factors for its inputs that undo the treatment."""
-
-    weight: torch.Tensor
-    input_scale: torch.Tensor | None = None
+from .experts import Experts
+from .modules import Linear, Loaded
 
 
 class Target(NamedTuple):
@@ -72,86 +62,52 @@ class Site:
     dtype: torch.dtype
     device: torch.device
     tensors: list[ModelTensor] = field(default_factory=list)  # Several only if a conversion joins them.
-    targets: list[Target] = field(default_factory=list)
+    forms: list[ModelTensor] = field(default_factory=list)  # What a quantized build makes of them.
+    targets: list[Target] = field(default_factory=list)  # Experts have none: they are never in the model.
     conversion: Conversion | None = None
+    experts: Experts | None = None
 
     @property
     def tensor(self) -> ModelTensor:
         return self.tensors[0]
 
     @property
-    def linears(self) -> list[Linear]:
-        """Its modules, if it is one matrix or one stack of them."""
-        if len(self.tensors) != 1 or not self.tensor.is_matrix:
-            return []
-        return [module for module, _ in self.targets if isinstance(module, Linear)]
+    def module(self) -> nn.Module:
+        return self.experts.module if self.experts else self.targets[0].module
 
-    def assemble(self, pieces_by_tensor: Iterable[Pieces]) -> list[Loaded]:
-        """One value for each target."""
-        values = []
-        for tensor, pieces in zip(self.tensors, pieces_by_tensor, strict=True):
-            if tensor.role == "routed":
-                values.append(self._fill_stack(tensor, pieces))
-            else:
-                values.append(self._fill_as_stored(tensor, pieces))
-        if self.conversion:
-            values = list(self.conversion.apply(values).values())
-        elif self.tensor.role == "routed":
-            values = list(values[0].unbind())
-        loaded = [Loaded(value) for value in values]
-        repeats = len(self.targets) // len(loaded)  # An embedding also fills the head that is tied to it.
-        return loaded * repeats
+    @property
+    def matrices(self) -> int:
+        """How many linear layers it is: one, one for each expert, or none."""
+        if self.experts:
+            return self.experts.count
+        is_linear = len(self.tensors) == 1 and self.tensor.is_matrix and isinstance(self.module, Linear)
+        return len(self.targets) if is_linear else 0
+
+    def slabs_of(self, stack: range) -> Iterator[Slab]:
+        """The rows of these experts, in order."""
+        height = self.tensor.shape[-2]
+        start = stack.start * height
+        stop = stack.stop * height
+        row = 0
+        for part in self.tensor.parts:
+            rows = part.shape[0]
+            if row < stop and start < row + rows:
+                yield part.cut(max(0, start - row), stop - row)
+            row += rows
 
     def install(self, values: list[Loaded]) -> None:
-        for target, value in zip(self.targets, values, strict=True):
+        repeats = len(self.targets) // len(values)  # An embedding also fills the head that is tied to it.
+        for target, value in zip(self.targets, values * repeats, strict=True):
             target.put(value)
 
     def clear(self) -> None:
-        """Free the weights, and leave their shapes."""
+        """Free the weights. Zeros of their shape stay, for a model that glances at one."""
         for target in self.targets:
             shape = target.table()[target.attribute].shape
-            hollow = torch.empty(shape, dtype=self.dtype, device="meta")
-            target.put(Loaded(nn.Parameter(hollow, requires_grad=False)))
-
-    def _fill_stack(self, tensor: ModelTensor, pieces: Pieces) -> torch.Tensor:
-        stack = self._allocate(tensor.shape)  # [experts, rows, columns]
-        all_rows = stack.view(-1, tensor.shape[-1])
-        row = 0
-        for _, values in pieces:
-            all_rows[row : row + len(values)] = torch.from_numpy(values)
-            row += len(values)
-        return stack
-
-    def _fill_as_stored(self, tensor: ModelTensor, pieces: Pieces) -> torch.Tensor:
-        """transformers wants the release's own shape, so each slab goes back to where it was cut from."""
-        shape = stored_shape(tensor)
-        whole = self._allocate(shape)
-        all_rows = whole.view(-1, shape[-1] if shape else 1)
-        for slab, array in pieces:
-            if slab.weight.name != tensor.sources[0]:  # The runtime joins it with other weights.
-                continue
-            values = torch.from_numpy(array)
-            if slab.transposed:
-                values = values.T
-            if isinstance(slab.rows, tuple):  # Only a slice casts and moves as it copies.
-                values = values.to(whole)
-            all_rows[_as_index(slab.rows), _as_index(slab.columns)] = values
-        return whole
-
-    def _allocate(self, shape: tuple[int, ...]) -> torch.Tensor:
-        if self.device.type != "cpu":
-            return torch.empty(shape, dtype=self.dtype, device=self.device)
-        # numpy asks for huge pages, which fault in far faster.
-        buffer = np.zeros(prod(shape) * self.dtype.itemsize, np.uint8)
-        return torch.from_numpy(buffer).view(self.dtype).view(shape)
+            zeros = torch.zeros((), dtype=self.dtype, device=self.device).expand(shape)
+            target.put(Loaded(nn.Parameter(zeros, requires_grad=False)))
 
 
 def stored_shape(tensor: ModelTensor) -> tuple[int, ...]:
     """Its shape in the release."""
     return tensor.parts[0].weight.shape
-
-
-def _as_index(positions: range | tuple[int, ...]) -> slice | list[int]:
-    if isinstance(positions, range):
-        return slice(positions.start, positions.stop, positions.step)
-    return list(positions)

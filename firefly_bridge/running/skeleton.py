@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,11 @@ from transformers.models.auto import modeling_auto
 
 from orcasaq.documents import json_bytes, without_keys, write_atomically
 from orcasaq.errors import OrcaError
-from orcasaq.planning.layout import Layout
 from orcasaq.source.checkpoint import CONFIG, Checkpoint
 from orcasaq.source.side_files import has_tokenizer, read_side_files
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-FLOAT32_LAYER_BYTES = 4 << 30
 
 
 def silence_torchao() -> None:
@@ -41,24 +38,14 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def pick_dtype(name: str, layout: Layout) -> torch.dtype:
-    """float32 where a layer fits: BF16's own noise is as large as the effect of one quantized unit."""
+def pick_dtype(name: str) -> torch.dtype:
+    """float32 at any size: BF16's own noise is as large as the effect of one quantized unit."""
     if name == "auto":
-        fits = largest_layer(layout) * torch.float32.itemsize <= FLOAT32_LAYER_BYTES
-        return torch.float32 if fits else torch.bfloat16
+        return torch.float32
     full_name = _SHORT_NAMES.get(name, name)
     if full_name not in DTYPES:
         raise OrcaError(f"dtype must be auto or one of {', '.join(DTYPES)}, not {name}")
     return DTYPES[full_name]
-
-
-def largest_layer(layout: Layout) -> int:
-    """Its number of weights."""
-    weights: Counter[int] = Counter()
-    for tensor in layout.tensors:
-        if tensor.layer is not None:
-            weights[tensor.layer] += tensor.size
-    return max(weights.values(), default=0)
 
 
 def hollow_model(source: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
@@ -67,8 +54,10 @@ def hollow_model(source: Checkpoint, dtype: torch.dtype, device: torch.device) -
     config = _config(source)
     if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         auto_class = transformers.AutoModelForImageTextToText
-    else:
+    elif config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         auto_class = transformers.AutoModelForCausalLM
+    else:
+        raise OrcaError(f"transformers has no language model for {config.model_type}, so this one can't be measured")
     try:
         with torch.device("meta"):
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
@@ -76,11 +65,28 @@ def hollow_model(source: Checkpoint, dtype: torch.dtype, device: torch.device) -
             model.requires_grad_(False)
     except Exception as error:
         raise OrcaError(f"transformers can't build {source.store.name} from its config.json: {error}") from error
-    decoder = model.get_decoder()
-    if not hasattr(decoder, "layers"):
-        raise OrcaError(f"transformers' {config.model_type} has no list of decoder layers to stream")
-    _compute_buffers(decoder, device)
+    _compute_buffers(decoder_of(language_model_of(model)), device)
     return model
+
+
+def language_model_of(model: Any) -> Any:
+    """What turns tokens into logits. Some multimodal models wrap a whole one."""
+    inner = model.get_decoder()
+    return inner if inner.get_output_embeddings() is not None else model
+
+
+def decoder_of(model: Any) -> Any:
+    decoder = model.get_decoder()
+    return model.model if decoder is model else decoder  # Llama 4 doesn't find its own.
+
+
+def layers_of(model: Any) -> list[Any]:
+    """A language model's decoder layers."""
+    decoder = decoder_of(model)
+    for name in ("layers", "blocks"):
+        if hasattr(decoder, name):
+            return list(getattr(decoder, name))
+    raise OrcaError(f"transformers' {model.config.model_type} has no list of decoder layers to stream")
 
 
 def load_tokenizer(source: Checkpoint) -> Any:

@@ -1,32 +1,79 @@
 """Variants are the weights that a site can hold. A candidate picks one for each site; the rest hold the source's."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 
-from orcasaq.artifact.reader import BuildReader
-from orcasaq.errors import OrcaError
+from orcasaq.formats.dtypes import FLOATS, FP8
+from orcasaq.formats.quant import Affine
+from orcasaq.formats.safetensors import Read
 from orcasaq.planning.layout import Layout
 from orcasaq.planning.plan import Build
 from orcasaq.planning.tensors import ModelTensor
-from orcasaq.rounding.importance import importance
+from orcasaq.rounding.kernels.matrices import as_encoded
 from orcasaq.rounding.methods import Quantize
-from orcasaq.rounding.slabs import decode_slab, round_trip
+from orcasaq.rounding.slabs import decode_slab, quantize_slab
 from orcasaq.source.slabs import Slab
 from orcasaq.threads import default_threads, map_in_order
 
-from .sites import Loaded, Pieces, Site
+from .assembling import Placed, Weights, as_weights, send_matrix, send_stack
+from .decoding import Decode, Decoder, Piece
+from .sites import Site, stored_shape
 
-SLABS_AHEAD = 4  # For each thread. They wait in memory, in float32.
+
+class Order(NamedTuple):
+    """What a variant is asked for, and what it has to work with."""
+
+    site: Site
+    stack: range | None  # Which experts, if the site is theirs.
+    layout: Layout
+    read: Read  # Serves the site's bytes in the source, from memory.
+    decoder: Decoder
+    importance: Callable[[ModelTensor], np.ndarray]
+
+    def send(self, placed_by_tensor: Callable[[ModelTensor], Sequence[Placed] | None]) -> Weights:
+        """A tensor that gets no pieces is as the source has it."""
+        if self.stack is not None:
+            placed = placed_by_tensor(self.site.tensor) or self._from_source(self.site.slabs_of(self.stack))
+            return send_stack(self.site, placed, self.decoder)
+        tensors = []
+        for tensor in self.site.tensors:
+            its_placed = placed_by_tensor(tensor)
+            if its_placed or tensor.is_matrix:
+                tensors.append(send_matrix(its_placed or self._from_source(tensor.parts), self.decoder))
+            else:
+                tensors.append(self._send_as_it_is(tensor))
+        return as_weights(self.site, tensors)
+
+    def source_piece(self, slab: Slab) -> Placed:
+        codes = slab._replace(transposed=False).encoded(self.read)
+        precision = self.layout.dtype if slab.weight.dtype in FP8 else "F32"
+        return Placed(slab, Piece(codes, str(slab.weight.stored), precision, slab.transposed))
+
+    def _from_source(self, slabs: Iterable[Slab]) -> list[Placed]:
+        return [self.source_piece(slab) for slab in in_pieces(slabs)]
+
+    def _send_as_it_is(self, tensor: ModelTensor) -> Decode:
+        """Norms, biases and the like, which are small."""
+        weight = tensor.parts[0].weight
+        slabs = [slab for slab in Slab.of_weight(weight, by_matrix=False) if slab.rows]
+        if weight.scales or weight.dtype in FLOATS:
+            parts = [decode_slab(slab, self.read, self.layout.dtype) for slab in slabs]
+        else:  # Such as the multipliers of a hash, which float32 can't hold.
+            parts = [slab.raw(self.read) for slab in slabs]
+        values = np.concatenate(parts) if parts else np.zeros(0, np.float32)
+        sent = torch.from_numpy(values).reshape(stored_shape(tensor)).to(self.site.device)
+        return lambda: sent
 
 
 class Variant(Hashable, Protocol):
     """A way to get a site's weights. Equal variants give equal weights, which lets candidates share work."""
 
-    def load(self, site: Site, layout: Layout) -> list[Loaded]: ...
+    def load(self, order: Order) -> Weights:
+        """It runs on a thread, ahead of the model."""
 
 
 Candidate = Mapping[Site, Variant]
@@ -36,8 +83,8 @@ Candidate = Mapping[Site, Variant]
 class Source:
     """The release's own weights."""
 
-    def load(self, site: Site, layout: Layout) -> list[Loaded]:
-        return site.assemble(_read_pieces(layout, tensor, None) for tensor in site.tensors)
+    def load(self, order: Order) -> Weights:
+        return order.send(lambda _: None)
 
 
 SOURCE = Source()
@@ -45,62 +92,42 @@ SOURCE = Source()
 
 @dataclass(frozen=True)
 class Rounded:
-    """The converter's own rounding. There is one action for each of `stored_forms`, and None leaves it in float."""
+    """The converter's own rounding. There is one action for each of the site's forms, and None leaves it in float."""
 
     actions: tuple[Quantize | None, ...]
 
-    def load(self, site: Site, layout: Layout) -> list[Loaded]:
-        names = [form.name for form in stored_forms(site, layout)]
-        action_of = dict(zip(names, self.actions, strict=True))
+    def load(self, order: Order) -> Weights:
+        def rounded_pieces(tensor: ModelTensor) -> list[Placed]:
+            placed = []
+            for form, action in zip(order.site.forms, self.actions, strict=True):
+                if order.stack is not None:
+                    slabs = list(order.site.slabs_of(order.stack))
+                else:
+                    slabs = [part for part in form.parts if part.weight.name == tensor.sources[0]]
+                placed += _rounded(order, form, action, in_pieces(slabs))
+            return placed
 
-        def pieces(tensor: ModelTensor) -> Pieces:
-            for form in layout.split(tensor):
-                yield from _read_pieces(layout, form, action_of[form.name])
-
-        return site.assemble(map(pieces, site.tensors))
-
-
-@dataclass(frozen=True)
-class Built:
-    """What a build on disk holds."""
-
-    reader: BuildReader
-
-    def load(self, site: Site, layout: Layout) -> list[Loaded]:
-        return site.assemble(self._pieces(layout, tensor) for tensor in site.tensors)
-
-    def differs(self, site: Site, layout: Layout) -> bool:
-        """From the source."""
-        for tensor in site.tensors:
-            for slab, values in self._pieces(layout, tensor):
-                original = decode_slab(slab, layout.source.store.read, layout.dtype)
-                if not np.array_equal(values, original):
-                    return True
-        return False
-
-    def _pieces(self, layout: Layout, tensor: ModelTensor) -> Pieces:
-        # Our builds hold other tensors as the source gives them, in whatever form the runtime wants.
-        is_recoverable = all(form.formula is None for form in layout.split(tensor)) and layout.split(tensor)
-        if not is_recoverable or (self.reader.manifest and not tensor.is_matrix):
-            yield from _read_pieces(layout, tensor, None)
-            return
-        forms = self.reader.counterparts(layout, tensor)
-        if not forms:
-            raise OrcaError(f"{self.reader.checkpoint.store.name} has no {tensor.name}: is it a build of this source?")
-        for form in forms:
-            for slab, values in self.reader.pieces(form):
-                assert isinstance(slab, Slab)
-                if form.add_one:  # transformers adds the one itself.
-                    values = values - 1
-                yield slab, values
+        return order.send(rounded_pieces)
 
 
-def stored_forms(site: Site, layout: Layout) -> list[ModelTensor]:
-    """The site's tensors as a quantized build holds them."""
-    forms = []
-    for tensor in site.tensors:
-        forms += layout.split(tensor)
-    return forms
+def _rounded(order: Order, form: ModelTensor, action: Quantize | None, slabs: list[Slab]) -> list[Placed]:
+    if action is None:
+        return [order.source_piece(slab) for slab in slabs]
+    importance = order.importance(form)
+
+    def round_slab(slab: Slab) -> Placed:
+        (packed,) = quantize_slab(slab, order.read, [action], importance)
+        codes = Affine(packed, action.quant) if action.quant.is_affine else as_encoded(packed, action.quant)
+        return Placed(slab, Piece(codes, str(slab.weight.stored)))
+
+    return list(map_in_order(round_slab, slabs, default_threads()))
+
+
+def in_pieces(slabs: Iterable[Slab]) -> list[Slab]:
+    pieces = []
+    for slab in slabs:
+        pieces += [piece for _, piece in slab.pieces()]
+    return pieces
 
 
 def planned_candidate(build: Build, sites: Sequence[Site]) -> dict[Site, Variant]:
@@ -111,28 +138,7 @@ def planned_candidate(build: Build, sites: Sequence[Site]) -> dict[Site, Variant
             action_of[entry.tensor.name] = entry.action
     candidate: dict[Site, Variant] = {}
     for site in sites:
-        actions = tuple(action_of.get(form.name) for form in stored_forms(site, build.layout))
+        actions = tuple(action_of.get(form.name) for form in site.forms)
         if any(actions):
             candidate[site] = Rounded(actions)
     return candidate
-
-
-def slab_values(layout: Layout, tensor: ModelTensor, action: Quantize | None) -> Callable[[Slab], np.ndarray]:
-    """A function from a slab of the tensor to its float32 values: after the action, or else as in the source."""
-    read = layout.source.store.read
-    if action is None:
-        return lambda slab: decode_slab(slab, read, layout.dtype)
-    column_importance = importance(layout, tensor)
-    return lambda slab: round_trip(slab, read, action, column_importance)
-
-
-def _read_pieces(layout: Layout, tensor: ModelTensor, action: Quantize | None) -> Pieces:
-    slabs = []
-    for part in tensor.parts:
-        slabs += [slab for _, slab in part.pieces()]
-    values_of = slab_values(layout, tensor, action)
-    if len(slabs) == 1:  # As most tensors are. It isn't worth starting a thread.
-        yield slabs[0], values_of(slabs[0])
-        return
-    with closing(map_in_order(values_of, slabs, default_threads(), SLABS_AHEAD)) as values:
-        yield from zip(slabs, values)

@@ -1,7 +1,9 @@
 """Reading text, and cutting it into batches of tokens."""
 
 from .batches import BATCH_TOKENS, Batch, count_tokens, make_batches
-from .corpus import CALIBRATION, EVALUATION, MAX_FILE_BYTES, Chat, Corpus, overlap, plain, read_corpus
+from .corpus import CALIBRATION, EVALUATION, Corpus, overlap, read_corpus
+from .files import MAX_FILE_BYTES
+from .samples import Chat, plain
 from .windows import Window, cut_windows
 
 __all__ = [

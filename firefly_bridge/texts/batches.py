@@ -26,12 +26,18 @@ class Batch(NamedTuple):
             "use_cache": False,
         }
 
-    def rows(self, rows: slice) -> "Batch":
-        return Batch(self.ids[rows], self.attended[rows], self.mask[rows], self.scored[rows])
+    def part(self, window: tuple[slice, slice]) -> "Batch":
+        """Some positions of some windows."""
+        return Batch(self.ids[window], self.attended[window], self.mask[window], self.scored[window])
 
 
 def make_batches(
-    windows: Iterable[Window], pad: int = 0, width: int | None = None, count_padding: bool = False, left: bool = False
+    windows: Iterable[Window],
+    pad: int = 0,
+    width: int | None = None,
+    count_padding: bool = False,
+    left: bool = False,
+    tokens: int = BATCH_TOKENS,
 ) -> list[Batch]:
     """Padded with the token `pad` to `width`, in order; or else to the longest in each batch, longest first."""
     ordered = list(windows)
@@ -41,7 +47,7 @@ def make_batches(
     start = 0
     while start < len(ordered):
         positions = width or len(ordered[start].ids)
-        rows = max(1, BATCH_TOKENS // positions)
+        rows = max(1, tokens // positions)
         batches.append(_padded(ordered[start : start + rows], positions, pad, count_padding, left))
         start += rows
     return batches

@@ -1,67 +1,53 @@
-"""Reading a file of text: plain, JSON lines, or Firefly's JSON."""
+"""A body of text: a file, a folder of files, or a file in a dataset on the Hub."""
 
-import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orcasaq.documents import digest, parse_json
+from huggingface_hub import constants, hf_hub_download
+
+from orcasaq.documents import digest
 from orcasaq.errors import OrcaError
+from orcasaq.source.hub import FAILURES
+from orcasaq.source.hub_failures import describe_failure
+
+from .files import MAX_FILE_BYTES, SUFFIXES, Contents, read_file, refuse_too_large
+from .samples import Sample, plain
 
 CALIBRATION = Path(__file__).with_name("calibration.jsonl")
 EVALUATION = Path(__file__).with_name("evaluation.jsonl")
 BUILT_IN = "built-in"  # The name of either.
-MAX_FILE_BYTES = 100_000_000
-_MAX_LENGTH = 32768
 _SHORT_SENTENCE = 30  # Characters. Unrelated texts share such ones by accident.
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class Chat(NamedTuple):
-    """One exchange."""
-
-    user: str
-    assistant: str
-
-
-Sample = str | Chat
+_IN_A_DATASET = re.compile(r"hf://?datasets/(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
+_BESIDE_A_DATASET = ("readme.md", "dataset_info.json", "dataset_infos.json", "state.json")
 
 
 class Corpus(NamedTuple):
-    """A file's samples, before any tokenizer has seen them."""
+    """Samples, before any tokenizer has seen them."""
 
-    name: str  # It is published, so it is never a path.
+    name: str  # It is published, so it is never a path on this machine.
     sha256: str  # Of the text, however it was saved.
     samples: list[Sample]
     max_length: int | None = None  # From Firefly's .json.
 
 
-def read_corpus(file: str | Path) -> Corpus:
-    """The suffix says which form the file has. Blank samples are left out."""
-    path = Path(file).expanduser()
-    text = _read_utf8(path)
-    suffix = path.suffix.lower()
-    max_length = None
-    if suffix in (".jsonl", ".ndjson"):
-        samples = _parse_lines(text, path)
-    elif suffix == ".json":
-        document = parse_json(text, path, (dict, list))
-        samples = _listed_samples(document, path)
-        max_length = _max_length(document, path)
+def read_corpus(where: str | Path) -> Corpus:
+    """Blank samples are left out."""
+    if str(where).startswith("hf:/"):
+        path = _download(str(where))
+        name = re.sub("^hf:/+", "hf://", str(where))
     else:
-        samples = [text.strip()]
-
+        path = Path(where).expanduser()
+        name = BUILT_IN if path in (CALIBRATION, EVALUATION) else path.absolute().name
+    if not str(where) or not path.exists():
+        raise OrcaError(f"{where!s} is not a file or a folder. One on the Hub is written hf://datasets/OWNER/NAME/FILE")
+    samples, max_length = _read_folder(path) if path.is_dir() else read_file(path)
     samples = [sample for sample in samples if plain(sample).strip()]
     if not samples:
-        raise OrcaError(f"{path} holds no text")
-    name = BUILT_IN if path in (CALIBRATION, EVALUATION) else path.name
+        raise OrcaError(f"{where} holds no text")
     contents = [plain(sample).strip() for sample in samples]
     return Corpus(name, digest([max_length, contents]), samples, max_length)
-
-
-def plain(sample: Sample) -> str:
-    """A sample's text, with no chat template."""
-    return sample if isinstance(sample, str) else "\n".join(sample)
 
 
 def overlap(first: Corpus, second: Corpus) -> bool:
@@ -82,50 +68,37 @@ def _sentences(corpus: Corpus) -> set[str]:
     return sentences
 
 
-def _read_utf8(path: Path) -> str:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise OrcaError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes; a small part of it is enough")
+def _read_folder(folder: Path) -> Contents:
+    """Its files of text, at any depth and in order of name, until there is more than any run can use."""
+    paths = []
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        is_about_the_data = path.name.lower() in _BESIDE_A_DATASET
+        if path.suffix.lower() in SUFFIXES and path.is_file() and not (is_hidden or is_about_the_data):
+            paths.append(path)
+    if not paths:
+        raise OrcaError(f"{folder} holds no file that ends in {', '.join(SUFFIXES)}")
+    samples: list[Sample] = []
+    characters = 0
+    for path in paths:
+        its_samples = read_file(path).samples
+        samples += its_samples
+        characters += sum(len(plain(sample)) for sample in its_samples)
+        if characters > MAX_FILE_BYTES:
+            break
+    return Contents(samples)
+
+
+def _download(address: str) -> Path:
+    """Into the Hub's cache."""
+    match = _IN_A_DATASET.fullmatch(address)
+    if not match:
+        raise OrcaError(f"{address} is not a file of a dataset, such as hf://datasets/OWNER/NAME/train.jsonl")
+    fetch = partial(hf_hub_download, match["repo"], match["file"], revision=match["revision"], repo_type="dataset")
     try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise OrcaError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from error
-    if "\0" in text:
-        raise OrcaError(f"{path} is not UTF-8 text (it holds NUL bytes): save it as UTF-8")
-    return text
-
-
-def _parse_lines(text: str, path: Path) -> list[Sample]:
-    samples = []
-    # Not splitlines, which also breaks at characters that a JSON string may hold.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            place = f"{path}, line {number}"
-            samples.append(_sample(parse_json(line, place, object), place))
-    return samples
-
-
-def _listed_samples(document: dict[str, Any] | list[Any], path: Path) -> list[Sample]:
-    items = document.get("texts", document.get("chat")) if isinstance(document, dict) else document
-    if not isinstance(items, list):
-        raise OrcaError(f'{path} must be a list of texts, or an object with a "texts" or "chat" list')
-    return [_sample(item, f"{path}, item {number}") for number, item in enumerate(items, 1)]
-
-
-def _max_length(document: dict[str, Any] | list[Any], path: Path) -> int | None:
-    length = document.get("max_length") if isinstance(document, dict) else None
-    if length is None:
-        return None
-    if type(length) is not int or not 0 < length <= _MAX_LENGTH:
-        raise OrcaError(f"{path}: max_length must be a whole number from 1 to {_MAX_LENGTH}, not {length!r}")
-    return length
-
-
-def _sample(item: Any, place: str) -> Sample:
-    if _SURROGATE.search(json.dumps(item, ensure_ascii=False)):
-        raise OrcaError(f"{place} holds half of a character (a lone surrogate)")
-    match item:
-        case str(text) | {"text": str(text)}:
-            return text
-        case {"user": str(user), "assistant": str(assistant)}:
-            return Chat(user, assistant)
-    raise OrcaError(f'{place} must be a string, or an object with "text", or with "user" and "assistant"')
+        if not constants.HF_HUB_OFFLINE:
+            listed: Any = fetch(dry_run=True)
+            refuse_too_large(address, Path(match["file"]).suffix, listed.file_size)
+        return Path(str(fetch()))
+    except FAILURES as error:
+        raise OrcaError(f"can't fetch {address}: {describe_failure(error)}") from None

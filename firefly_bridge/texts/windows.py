@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 
 from orcasaq.errors import OrcaError
 
-from .corpus import BUILT_IN, Corpus, plain
+from .corpus import BUILT_IN, Corpus
+from .files import MAX_WINDOW
+from .samples import Chat
 
-_PASSAGE_CHARACTERS = 20_000  # Long samples are cut up, so that only what is used gets tokenized.
+# Long samples are cut up, so that only what is used gets tokenized. A passage still fills several windows.
+_PASSAGE_CHARACTERS = 20_000
+_PASSAGE_CHARACTERS_A_TOKEN = 20
 
 Ids = list[int]
 
@@ -25,6 +29,8 @@ def cut_windows(corpus: Corpus, tokenizer: Any, length: int, max_tokens: int) ->
     """Up to `max_tokens` in windows of at most `length`, taking from every passage before taking more from any."""
     if max_tokens < 2:
         raise OrcaError(f"at least 2 tokens are needed, not {max_tokens}")
+    if not 2 <= length <= MAX_WINDOW:
+        raise OrcaError(f"a window holds 2 to {MAX_WINDOW:,} tokens, not {length}")
     opening = _opening(tokenizer)
     longest = min(length, corpus.max_length or length)
     room = max(1, longest - len(opening))
@@ -50,7 +56,7 @@ def _opening(tokenizer: Any) -> Ids:
 
 def _tokenize_enough(corpus: Corpus, tokenizer: Any, room: int, max_tokens: int) -> list[Ids]:
     """A passage for each window that is wanted, spread evenly, and then others if those fall short."""
-    passages = _passages(corpus)
+    passages = _passages(corpus, max(_PASSAGE_CHARACTERS, _PASSAGE_CHARACTERS_A_TOKEN * room))
     wanted = min(len(passages), math.ceil(max_tokens / room))
     spread = []
     if corpus.name != BUILT_IN:  # Those are mixed already.
@@ -62,19 +68,28 @@ def _tokenize_enough(corpus: Corpus, tokenizer: Any, room: int, max_tokens: int)
     for number in order:
         if len(tokenized) >= wanted and tokens >= max_tokens:
             break
-        ids = tokenizer(passages[number], add_special_tokens=False).input_ids
+        ids = _tokenize(passages[number], tokenizer)
         tokenized.append(ids)
         tokens += len(ids)
     return tokenized
 
 
-def _passages(corpus: Corpus) -> list[str]:
-    passages = []
+def _passages(corpus: Corpus, characters: int) -> list[str | Chat]:
+    passages: list[str | Chat] = []
     for sample in corpus.samples:
-        text = plain(sample)
-        for start in range(0, len(text), _PASSAGE_CHARACTERS):
-            passages.append(text[start : start + _PASSAGE_CHARACTERS])
+        if isinstance(sample, Chat):
+            passages.append(sample)
+        else:
+            passages += [sample[start : start + characters] for start in range(0, len(sample), characters)]
     return passages
+
+
+def _tokenize(passage: str | Chat, tokenizer: Any) -> Ids:
+    """Without the opening that each window gets, which a chat's template may write too."""
+    if isinstance(passage, str):
+        return tokenizer(passage, add_special_tokens=False).input_ids
+    ids = tokenizer(passage.rendered(tokenizer), add_special_tokens=False).input_ids
+    return ids[1:] if ids[:1] == _opening(tokenizer) else ids
 
 
 def _in_turns(passages: list[Ids], room: int) -> Iterator[Ids]:

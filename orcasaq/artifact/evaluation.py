@@ -16,6 +16,7 @@ Interval = list[float] | None  # The two ends at 95%, or None if the text was to
 class TextRecord(Record):
     name: str
     tokens: int
+    window: int | None = None  # Format 1 has none.
 
 
 class Evaluation(Record):

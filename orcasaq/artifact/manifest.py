@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from zlib_ng import zlib_ng
 
@@ -14,6 +14,8 @@ from .naming import build_label, width_name
 
 MANIFEST = "orcasaq.json"
 FORMAT = 2
+CALIBRATION_TOKENS = 32768
+CALIBRATION_WINDOW = 512
 
 
 class SourceRecord(Record):
@@ -34,6 +36,8 @@ class CalibrationText(Record):
     name: str
     sha256: str
     tokens: int
+    max_tokens: int = CALIBRATION_TOKENS
+    window: int = CALIBRATION_WINDOW
 
 
 class Settings(Record):
@@ -46,7 +50,7 @@ class Settings(Record):
     calibration: CalibrationText | None
     family: dict[str, Any] | None  # None for the built-in one.
     target: str | None = None  # The build's name, if it was made for a Mac or a size.
-    dtype: str | None = None  # The 16-bit type, if one was asked for.
+    dtype: Literal["F16", "BF16"] | None = None  # The 16-bit type, if another than the release's was asked for.
     mtp: bool = True  # False if multi-token prediction layers were left out on request.
 
     @property

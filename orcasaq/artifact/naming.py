@@ -8,6 +8,7 @@ from ..errors import OrcaError
 CONFIG = "config.json"
 BUILD_NAME = re.compile(r"\dbit|mac\d+|\d+(?:\.\d+)?(?:[KMGT]i?B|bytes)")
 JOURNAL = ".orcasaq-journal"  # Present for as long as a conversion is unfinished.
+REPLACED = ".orcasaq-replaced"  # In a build's folder: the one before it, until the conversion has finished.
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?!lm_head)")
 
 

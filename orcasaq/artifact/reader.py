@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,26 +11,25 @@ import numpy as np
 
 from ..documents import parse_json, validate
 from ..errors import OrcaError
-from ..formats.dtypes import NotFinite, widen
-from ..formats.quant import GLOBAL_DIVISOR, GLOBAL_MULTIPLIER, Packed, Quant
+from ..formats.quant import GLOBAL_DIVISOR, GLOBAL_LARGEST, GLOBAL_MULTIPLIER, Quant
 from ..formats.safetensors import Stored
 from ..planning.experts import ONE_EXPERT
-from ..planning.families.family import Family, find_family
+from ..planning.families.family import RUNTIMES, Family, find_family
 from ..planning.inventory import Choices, Inventory
 from ..planning.layout import Layout
 from ..planning.tensors import ModelTensor
 from ..planning.tracing import trace
 from ..planning.tracing.tracer import find_layout
-from ..rounding.kernels.matrices import as_encoded, decode, dequantize
-from ..source.checkpoint import open_checkpoint
-from ..source.encodings.scales import under_global
+from ..source.checkpoint import Checkpoint, open_checkpoint
 from ..source.formulas import Formula
 from ..source.slabs import Slab
 from ..source.store import read_whole
-from .manifest import MANIFEST, Manifest, read_manifest, refuse_newer_format
+from .manifest import MANIFEST, Manifest, parse_manifest, read_manifest, refuse_newer_format
 from .naming import module_key
+from .rows import BuiltRows
 
-_COMPANIONS = (".scales", ".biases", f".{GLOBAL_MULTIPLIER}", f".{GLOBAL_DIVISOR}", ".global_scale")
+_GLOBAL_SCALES = (GLOBAL_DIVISOR, GLOBAL_MULTIPLIER, GLOBAL_LARGEST)
+_COMPANIONS = tuple(f".{name}" for name in ("scales", "biases", *_GLOBAL_SCALES))
 
 
 def family_of(manifest: Manifest | None, model_type: str) -> Family:
@@ -45,7 +45,7 @@ class BuildReader:
     def __init__(self, build: str | Path) -> None:
         self.checkpoint = open_checkpoint(build)
         self.folder = self.checkpoint.store.folder
-        self.manifest = read_manifest(self.folder) if self.folder else None
+        self.manifest = self._read_manifest()
         self.family = family_of(self.manifest, self.checkpoint.config["model_type"])
         self._trace = self._read_trace()
         quantization = self.checkpoint.config.get("quantization")
@@ -70,20 +70,43 @@ class BuildReader:
         return self.checkpoint.nbytes
 
     def layout_of(self, source: str | Path, revision: str | None) -> Layout:
-        """The source, arranged as it was for this build.
+        return self.arrange(self.open_source(source, revision))
 
-        A Hub id means the revision that the build was made from, unless another is given.
-        """
+    def open_source(self, source: str | Path, revision: str | None) -> Checkpoint:
+        """A Hub id means the revision that the build was made from, unless another is given."""
         if self.manifest and self.manifest.source.name == source and not Path(source).exists():
             revision = revision or self.manifest.source.revision
-        checkpoint = open_checkpoint(source, revision)
+        return open_checkpoint(source, revision)
+
+    def arrange(self, source: Checkpoint) -> Layout:
+        """The source, as it was arranged for this build."""
         if self.manifest is None:
-            return find_layout(checkpoint, self.family)
+            return self._likeliest_layout(source)
         choices = Choices(self.manifest.dtype, self.manifest.mtp)
         try:
-            return Layout(Inventory(checkpoint, self.family, choices), self._trace)
+            return Layout(Inventory(source, self.family, choices), self._trace)
         except (KeyError, trace.Untraceable):
-            raise OrcaError(f"{self.folder} was not made from this source, whose tensors are different ones") from None
+            name = self.folder or self.checkpoint.store.name
+            raise OrcaError(f"{name} was not made from this source, whose tensors are different ones") from None
+
+    def _likeliest_layout(self, source: Checkpoint) -> Layout:
+        """Another tool saves a model as a runtime holds it, and that needn't be the runtime that we would build for."""
+        usual = find_layout(source, self.family)
+        if self._holds_all_of(usual):
+            return usual
+        for runtime in RUNTIMES:
+            with suppress(OrcaError):
+                layout = find_layout(source, self.family.model_copy(update={"trace": "always", "runtimes": (runtime,)}))
+                if self._holds_all_of(layout):
+                    return layout
+        return usual
+
+    def _holds_all_of(self, layout: Layout) -> bool:
+        for tensor in layout.tensors:
+            is_needed = tensor.role != "vision" and not layout.is_mtp(tensor.name) and layout.split(tensor)
+            if is_needed and not self.counterparts(layout, tensor):
+                return False
+        return True
 
     def fused_key(self, key: str) -> str:
         """That of the module that the runtime joins this one into as it loads the build."""
@@ -108,8 +131,6 @@ class BuildReader:
         if not self.companion(self._first(tensor), "scales"):
             return None
         quant = self.declared_quant(self._key_of(self._first(tensor).name)[0])
-        if self.companion(self._first(tensor), "global_scale"):
-            raise OrcaError(f"{tensor.path} has mlx-lm's form of NVFP4's global scale, which OrcaSAQ can't decode")
         if not quant.is_supported:
             raise OrcaError(
                 f"{tensor.path} is {quant.mode} with {quant.bits} bits in groups of {quant.group_size}, "
@@ -124,6 +145,12 @@ class BuildReader:
 
     def pieces(self, tensor: ModelTensor) -> Iterator[tuple[Slab | Formula, np.ndarray]]:
         """Each slab of the source, with the build's values for it in float32."""
+        for rows in self.rows(tensor):
+            for piece in rows.pieces():
+                yield piece.part, piece.values(self.checkpoint.store.read)
+
+    def rows(self, tensor: ModelTensor) -> Iterator[BuiltRows]:
+        """Where the build holds each of the tensor's parts."""
         held = self._held(tensor)
         quant = self.quant(tensor)
         if len(held) == 1:
@@ -140,14 +167,23 @@ class BuildReader:
             else:
                 fields = self._fields(held[number], tensor.shape[1:], quant)
                 first_row = 0
-            for row, slab in part.pieces():
-                yield slab, self._values(fields, quant, first_row + row, slab.shape)
+            global_scales = [self.companion(fields[0], name) for name in _GLOBAL_SCALES] if quant else []
+            global_scale = next(filter(None, global_scales), None)
+            yield BuiltRows(part, first_row, tuple(fields), quant, global_scale, tensor.add_one)
+
+    def _read_manifest(self) -> Manifest | None:
+        if self.folder:
+            return read_manifest(self.folder)
+        store = self.checkpoint.store
+        if MANIFEST not in store.files:
+            return None
+        return parse_manifest(read_whole(store, MANIFEST), f"{store.name}/{MANIFEST}")
 
     def _read_trace(self) -> trace.Trace | None:
         if not self.manifest or trace.LAYOUT not in self.manifest.files:
             return None
-        origin = Path(self.folder or "", trace.LAYOUT)
-        if not origin.exists():
+        origin = Path(self.folder or self.checkpoint.store.name, trace.LAYOUT)
+        if trace.LAYOUT not in self.checkpoint.store.files:
             raise OrcaError(f"{origin} is missing")
         document = parse_json(read_whole(self.checkpoint.store, trace.LAYOUT), origin)
         refuse_newer_format(document, trace.FORMAT, origin)
@@ -198,29 +234,3 @@ class BuildReader:
                 )
             fields.append(found)
         return fields
-
-    def _values(self, fields: list[Stored], quant: Quant | None, row: int, shape: tuple[int, int]) -> np.ndarray:
-        read = self.checkpoint.store.read
-        rows, columns = shape
-        if quant is None:  # Not by its own rows, as a convolution may be stored with its axes swapped.
-            (stored,) = fields
-            values = stored.array(read, stored.elements(row * columns, (row + rows) * columns))
-            return widen(values, stored.dtype).reshape(shape)
-        weight, *grids = (field.array(read, field.rows(row, row + rows)).reshape(rows, -1) for field in fields)
-        if quant.is_affine:
-            scales, biases = (widen(grid, field.dtype) for grid, field in zip(grids, fields[1:]))
-            return dequantize(Packed(weight, scales, biases), quant)
-        matrix = as_encoded(Packed(weight, *grids), quant)
-        try:
-            return decode(matrix._replace(scales=self._under_global(fields[0], row, matrix.scales)), "F32")
-        except NotFinite as error:
-            raise OrcaError(f"{fields[0]} holds {error}") from None
-
-    def _under_global(self, weight: Stored, row: int, scales: np.ndarray) -> np.ndarray:
-        divisor = self.companion(weight, GLOBAL_DIVISOR)
-        stored = divisor or self.companion(weight, GLOBAL_MULTIPLIER)
-        if stored is None:
-            return scales
-        values = widen(stored.array(self.checkpoint.store.read), stored.dtype)
-        matrix = row // weight.shape[-2] if len(values) > 1 else 0
-        return under_global(scales, values[matrix], divides=divisor is not None)

@@ -13,15 +13,18 @@ from .output import print_table, say
 
 def audit(
     source: options.Source,
-    out: Annotated[Path, Option("--out", "-o", help="The folder for policy.yaml and the reports.")],
-    bits: Annotated[int | None, Option(help="The base width.  [default: 4]")] = None,
+    out: Annotated[Path, Option("--out", "-o", help="The folder for the policies and the reports.")],
+    bits: options.Bits = None,
     policy: options.Policy = None,
     rounding: Annotated[str, Option(help="search or nearest.")] = "search",
     calib: options.Calib = None,
     text: options.Text = None,
-    target_size: Annotated[str | None, Option(help="Fit to a size such as 96GB, not to the policy's own.")] = None,
+    mac: options.Mac = None,
+    target_size: options.TargetSize = None,
+    context: options.Context = None,
     scheme: Annotated[str | None, Option(help="Measure a torchao kernel instead: w8a8, int8wo or int4wo.")] = None,
-    max_tokens: Annotated[int, Option(help="Calibration tokens for each unit.")] = 1536,
+    max_tokens: Annotated[int, Option(help="Calibration tokens for each unit.")] = 896,
+    window: options.Window = 128,
     max_measurements: Annotated[int, Option(min=0, help="Merge layers to stay within this; 0 is no limit.")] = 0,
     family: options.Family = None,
     revision: options.Revision = None,
@@ -39,9 +42,12 @@ def audit(
         rounding,
         calib=calib,
         text=text,
+        mac=mac,
         target_size=target_size,
+        context=context,
         scheme=scheme,
         max_tokens=max_tokens,
+        window=window,
         max_measurements=max_measurements,
         family=family,
         revision=revision,
@@ -49,13 +55,24 @@ def audit(
         dtype=dtype,
     )
     _print_findings(report)
-    command = ["orcasaq", "convert", source, "-o", "OUT", "--policy", str(out / "policy.yaml")]
-    command += ["--rounding", report["rounding"]]
-    if family:
-        command += ["--family", str(family)]
-    if revision:
-        command += ["--revision", revision]
-    say(f"Open {out / 'report.html'}. To build: {shlex.join(command)}")
+    say(f"Open {out / 'report.html'}. To build:")
+    for build in report["builds"]:
+        command = ["orcasaq", "convert", source, "-o", f"OUT/{build['name']}", "--policy", str(out / build["file"])]
+        command += _target_of(build["name"], context)
+        if family:
+            command += ["--family", str(family)]
+        if revision:
+            command += ["--revision", revision]
+        say(f"  {shlex.join([*command, '--rounding', rounding])}")
+
+
+def _target_of(name: str, context: str | None) -> list[str]:
+    """The options that give a build this name. Its policy fixes its widths."""
+    if name.endswith("bit"):
+        return []
+    if name.startswith("mac"):
+        return ["--mac", name.removeprefix("mac"), *(["--context", context] if context else [])]
+    return ["--target-size", name]
 
 
 def _print_findings(report: dict[str, Any]) -> None:
@@ -64,12 +81,13 @@ def _print_findings(report: dict[str, Any]) -> None:
     verdicts = [(row["claim"], row["verdict"], row["reason"]) for row in report["verdicts"]]
     print_table(("Claim", "Verdict", "Evidence"), verdicts)
     if report["frontier"]:
-        print_table(("Policy", "Base", "Size", "KL"), map(_policy_cells, report["frontier"]))
+        print_table(("For", "Policy", "Base", "Size", "KL"), map(_policy_cells, report["frontier"]))
     if report["skipped"]:
         modules = [row["module"] for row in report["skipped"]]
         say(f"Not measured, with reasons in the report: {some(modules)}")
-    say(report["conclusion"])
+    for build in report["builds"]:
+        say(build["conclusion"])
 
 
 def _policy_cells(row: dict[str, Any]) -> tuple[object, ...]:
-    return row["policy"], row["bits"], size_text(row["tensor_bytes"]), f"{row['kl']:.4f}"
+    return row["build"], row["policy"], row["bits"], size_text(row["tensor_bytes"]), f"{row['kl']:.4f}"

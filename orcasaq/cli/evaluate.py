@@ -1,6 +1,5 @@
 """`orcasaq eval`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -14,10 +13,13 @@ _FIGURES = {"perplexity_change": "+.1%", "kl_mean": ".4f", "kl_p99": ".3f", "top
 
 
 def evaluate(
-    builds: Annotated[list[Path], Argument(metavar="BUILD...", help="MLX builds, or folders of widths.")],
+    builds: Annotated[
+        list[str], Argument(metavar="BUILD...", help="MLX builds, as folders or Hub ids, or folders of widths.")
+    ],
     source: Annotated[str, Option(help="The release that they were made from.")],
     text: options.Text = None,
     max_tokens: Annotated[int, Option(help="Use no more of the text than this.")] = 16384,
+    window: options.Window = 256,
     revision: options.Revision = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -26,7 +28,9 @@ def evaluate(
     """Measure perplexity, KL and top-1 agreement against the source."""
     from firefly_bridge import evaluate
 
-    results = evaluate(builds, source, text, max_tokens=max_tokens, revision=revision, device=device, dtype=dtype)
+    results = evaluate(
+        builds, source, text, max_tokens=max_tokens, window=window, revision=revision, device=device, dtype=dtype
+    )
     warnings = results[0]["warnings"]  # They are about the source, so every build has the same.
     if as_json:
         print_json({"warnings": warnings, "builds": results})

@@ -28,8 +28,10 @@ Mtp = Annotated[bool, Option(help="Keep multi-token prediction layers, in a fami
 Family = Annotated[Path | None, Option(help="A YAML file that describes the architecture.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a Hub source.")]
 RuntimeCheck = Annotated[bool, Option(help="Ask the installed MLX runtime whether it would load the build.")]
-Calib = Annotated[Path | None, Option(help="Calibration text (.txt, .jsonl, .json).  [default: built in]")]
+_TEXT_FORMS = "a .txt, .jsonl, .json, .csv or .parquet file, a folder, or hf://datasets/OWNER/NAME/FILE"
+Calib = Annotated[str | None, Option(help=f"Calibration text: {_TEXT_FORMS}.  [default: built in]")]
 Device = Annotated[str, Option("--device", "-d", help="Where the model runs: auto, cuda, mps or cpu.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
-Text = Annotated[Path | None, Option(help="Evaluation text (.txt, .jsonl, .json).  [default: built in]")]
-Dtype = Annotated[str, Option(help="float32, bfloat16, float16, or auto (float32 if a layer is under 4 GiB).")]
+Text = Annotated[str | None, Option(help=f"Evaluation text: {_TEXT_FORMS}.  [default: built in]")]
+Window = Annotated[int, Option(help="How many tokens the model sees together.")]
+Dtype = Annotated[str, Option(help="The arithmetic: auto (float32), bfloat16 or float16.")]

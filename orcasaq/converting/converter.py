@@ -1,11 +1,11 @@
 """`orcasaq convert`: from a plan to finished builds."""
 
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ..documents import prepare_folder
+from ..errors import OrcaError, some
 from ..planning.plan import Plan
 from ..progress import progress_bar
 from ..rounding.calibration import Calibrator
@@ -22,29 +22,36 @@ def write_builds(
     plan: Plan, out: Path, workers: Workers, calibrator: Calibrator | None, *, force: bool, progress: bool
 ) -> dict[str, Path]:
     """Returns each build's folder, by name. If it raises, what was done is kept for the next run."""
-    if calibrator:
-        plan = replace(plan, builds=tuple(build.calibrating(calibrator.tensors) for build in plan.builds))
     prepare_folder(out, plan.layout.source.store.folder)
     with closing(Journal(out)) as journal:
         job = Job(plan, out.resolve(), journal, calibrator.text if calibrator else None, force=force, progress=progress)
         folders = {name: out / folder.relative_to(job.out) for name, folder in job.all_folders.items()}
         job.make_room()
-        if not job.folders:
-            journal.finish()
-            return folders
-        outputs = outputs_by_tensor(job.folders)
-        chunks = Chunks(plan.layout, outputs)
-        kept = keep_earlier_chunks(job, chunks, workers, progress)
-        job.begin()
         try:
-            _convert_chunks(job, chunks, kept, workers, progress)
-        finally:
-            job.commit()
-        source_checksum = job.survey.conclude(plan.layout)
-        if calibrator:
-            write_calibrated(job, calibrator, outputs, source_checksum, progress)
-        job.finish(source_checksum)
+            if job.folders:
+                _write(job, workers, calibrator, progress)
+        except OrcaError as error:
+            if kept := job.replaced_builds():
+                raise OrcaError(f"{error}. The build that this was to replace is kept in {some(kept)}") from error
+            raise
+        job.clear_up()
     return folders
+
+
+def _write(job: Job, workers: Workers, calibrator: Calibrator | None, progress: bool) -> None:
+    layout = job.plan.layout
+    outputs = outputs_by_tensor(job.folders)
+    chunks = Chunks(layout, outputs)
+    kept = keep_earlier_chunks(job, chunks, workers, progress)
+    job.begin()
+    try:
+        _convert_chunks(job, chunks, kept, workers, progress)
+    finally:
+        job.commit()
+    source_checksum = job.survey.conclude(layout)
+    if calibrator:
+        write_calibrated(job, calibrator, outputs, source_checksum, progress)
+    job.finish(source_checksum)
 
 
 def _convert_chunks(job: Job, chunks: Chunks, kept: dict[str, int], workers: Workers, progress: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ..artifact.checksums import damaged_files
 from ..artifact.evaluation import EVALUATION, EVALUATION_PLOT
 from ..artifact.manifest import MANIFEST, Manifest, Settings, read_manifest
-from ..artifact.naming import BUILD_NAME, CONFIG, JOURNAL, builds_in
+from ..artifact.naming import BUILD_NAME, CONFIG, JOURNAL, REPLACED, builds_in
 from ..documents import digest
 from ..errors import OrcaError, some
 from ..planning.plan import Build, Plan
@@ -18,13 +18,16 @@ from ..source.checkpoint import INDEX
 from ..verifying.identity import SourceIdentity
 
 START_AGAIN = "Give another folder, or add --force to replace it"
-_CLUTTER = re.compile(rf"\.DS_Store|\._.*|lost\+found|{JOURNAL}")
+_CLUTTER = re.compile(rf"\.DS_Store|\._.*|lost\+found|{JOURNAL}|{REPLACED}")
 _SHARDS = "model*.safetensors"
 _SETTING_NAMES = {"orcasaq": "OrcaSAQ version", "bits": "width", "target": "Mac or size", "mtp": "choice of MTP layers"}
 
 
 class Destination:
-    """OUT, for one plan. Only `delete_replaced` changes it, and only files that OrcaSAQ wrote are ever deleted."""
+    """OUT, for one plan. Only files that OrcaSAQ wrote are ever taken away.
+
+    Its checks also note what is to be replaced, and `take_away_replaced` alone changes anything.
+    """
 
     def __init__(self, plan: Plan, out: Path, force: bool, identity: SourceIdentity) -> None:
         self._plan = plan
@@ -42,8 +45,7 @@ class Destination:
             if keep:
                 self._resumed.add(folder)
             else:
-                written = [*self._plan.side_files, *(path.name for path in folder.glob(_SHARDS))]
-                self._replaced[folder] = _files_of(folder, written)
+                self._replaced[folder] = self._likely_files(folder)
 
     def build_folders(self) -> dict[str, Path]:
         """By build name. One build goes in OUT itself, unless that is a folder of builds."""
@@ -72,6 +74,8 @@ class Destination:
         """False if it holds this very build, whole. Raises if it holds anything else that has to stay."""
         if folder in self._resumed or not folder.exists():
             return True
+        if self._force and _has_damaged_manifest(folder):
+            self._replaced[folder] = self._likely_files(folder)
         if folder not in self._replaced:
             manifest = read_manifest(folder)
             if manifest is None:
@@ -88,24 +92,44 @@ class Destination:
         return True
 
     def refuse_full_disk(self, folders: dict[Build, Path]) -> None:
-        needed = len(folders) * sum(map(len, self._plan.side_files.values()))
-        for build, folder in folders.items():
-            for shard in build.shards:
-                written = _allocated(folder / shard.file) if folder in self._resumed else 0
-                needed += max(0, shard.size - written)
+        needed = self._needed_bytes(folders)
         free = shutil.disk_usage(self._out).free
         for files in self._replaced.values():
             free += sum(map(_allocated, files))
         if needed > free:
             raise OrcaError(f"not enough disk space at {self._out}: {needed:,} bytes are needed and {free:,} are free")
 
-    def delete_replaced(self) -> None:
+    def take_away_replaced(self, folders: dict[Build, Path]) -> None:
+        """A finished build is only set aside, in case this job fails. If there is no room, its manifest alone is."""
+        has_room = self._needed_bytes(folders) <= shutil.disk_usage(self._out).free
         for folder, files in self._replaced.items():
+            is_finished = folder / MANIFEST in files
             for file in files:
-                file.unlink()
+                if is_finished and (has_room or file.name == MANIFEST):
+                    kept = folder / REPLACED / file.relative_to(folder)
+                    kept.parent.mkdir(parents=True, exist_ok=True)
+                    file.replace(kept)
+                else:
+                    file.unlink()
             if folder != self._out:
-                with suppress(OSError):  # It stays if a person has put something in it.
+                with suppress(OSError):  # It stays if anything is left in it.
                     folder.rmdir()
+
+    def set_aside(self) -> list[Path]:
+        folders = dict.fromkeys([self._out, *self.build_folders().values()])
+        return [folder / REPLACED for folder in folders if (folder / REPLACED).is_dir()]
+
+    def _needed_bytes(self, folders: dict[Build, Path]) -> int:
+        needed = len(folders) * sum(map(len, self._plan.side_files.values()))
+        for build, folder in folders.items():
+            for shard in build.shards:
+                written = _allocated(folder / shard.file) if folder in self._resumed else 0
+                needed += max(0, shard.size - written)
+        return needed
+
+    def _likely_files(self, folder: Path) -> list[Path]:
+        """Of a build of ours whose manifest can't say."""
+        return _files_of(folder, [*self._plan.side_files, *(path.name for path in folder.glob(_SHARDS))])
 
     def _is_own(self, folder: Path) -> bool:
         return folder == self._out or (folder.parent == self._out and bool(BUILD_NAME.fullmatch(folder.name)))
@@ -153,6 +177,14 @@ def differences(found: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     return [_SETTING_NAMES.get(key, key) for key in wanted if found.get(key) != wanted[key]]
 
 
+def _has_damaged_manifest(folder: Path) -> bool:
+    try:
+        read_manifest(folder)
+    except OrcaError:
+        return True
+    return False
+
+
 def _files_of(folder: Path, names: list[str]) -> list[Path]:
     """A build's files, in an order to delete them in: without its config it doesn't load, and its manifest goes last.
 
@@ -161,7 +193,8 @@ def _files_of(folder: Path, names: list[str]) -> list[Path]:
     files = []
     for name in dict.fromkeys([CONFIG, INDEX, EVALUATION, EVALUATION_PLOT, *names, MANIFEST]):
         path = folder / name
-        if path.parent.resolve().is_relative_to(folder.resolve()) and path.is_file():
+        is_inside = path.is_relative_to(folder) and path.parent.resolve().is_relative_to(folder.resolve())
+        if is_inside and path.is_file():
             files.append(path)
     return files
 

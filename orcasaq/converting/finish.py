@@ -26,8 +26,8 @@ def settings_of(build: Build, calibration: CalibrationText | None) -> Settings:
         calibration=calibration,
         family=None if is_usual else family.model_dump(mode="json", exclude_defaults=True),
         target=build.target,
-        dtype=build.layout.inventory.choices.dtype,
-        mtp=build.layout.inventory.choices.mtp,
+        dtype=build.layout.choices.dtype,
+        mtp=build.layout.choices.mtp,
     )
 
 

@@ -1,11 +1,13 @@
 """One conversion's hold on its output folder, from the first check to config.json."""
 
+import shutil
 import time
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from ..artifact.manifest import CalibrationText
+from ..artifact.naming import CONFIG
 from ..documents import digest
 from ..errors import OrcaError, some
 from ..formats.checksums import Checksums
@@ -64,10 +66,20 @@ class Job:
         return revision is not None and self._earlier("streamed_revision") == revision
 
     def make_room(self) -> None:
-        """Delete what `--force` replaces. Every check that could refuse the job has passed by now."""
-        self._destination.delete_replaced()
+        """Take away what `--force` replaces."""
+        self._destination.take_away_replaced(self.folders)
         if self._is_other_job:
             self.journal.forget()
+
+    def replaced_builds(self) -> list[Path]:
+        """Those that are set aside, whole, until this job has finished."""
+        return [folder for folder in self._destination.set_aside() if (folder / CONFIG).exists()]
+
+    def clear_up(self) -> None:
+        """Once every build is finished."""
+        for folder in self._destination.set_aside():
+            shutil.rmtree(folder)
+        self.journal.finish()
 
     def begin(self) -> None:
         is_first_run = self.journal.job is None
@@ -122,7 +134,6 @@ class Job:
                 raise RuntimeError(f"the {build.name} build is unfinished: {some(unwritten)} was not written whole")
         for build, folder in self.folders.items():
             finish_build(self.plan, build, folder, self._settings[build], source, self._written[build.name])
-        self.journal.finish()
 
     def _earlier(self, key: str) -> Any:
         return (self.journal.job or {}).get(key)

@@ -15,6 +15,9 @@ WORD_BITS = 32
 # mlx-vlm's names for NVFP4's scale of a whole matrix: one that multiplies, and one that divides.
 GLOBAL_MULTIPLIER = "weight_scale_2"
 GLOBAL_DIVISOR = "weight_global_scale"
+# mlx-lm's name for it. That is the matrix's largest magnitude, which the largest code under the largest scale gives.
+GLOBAL_LARGEST = "global_scale"
+NVFP4_LARGEST = 6 * 448
 
 
 class FloatMode(NamedTuple):
@@ -126,3 +129,15 @@ class Quant(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.bits}-bit g{self.group_size}" if self.is_affine else self.mode
+
+
+class Affine(NamedTuple):
+    """A matrix in the affine mode, with all that it takes to decode it."""
+
+    packed: Packed
+    quant: Quant
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, groups = self.packed.scales.shape
+        return rows, groups * self.quant.group_size

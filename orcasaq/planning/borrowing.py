@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..artifact.manifest import MANIFEST, parse_manifest
-from ..artifact.naming import CONFIG, module_key
+from ..artifact.naming import CONFIG, REPLACED, module_key
 from ..documents import parse_json, validate
 from ..errors import OrcaError, some
+from ..formats.dtypes import DTYPE_NAMES
 from ..formats.quant import Quant
 from ..source.checkpoint import HUB_ID, INDEX, SINGLE_SHARD, open_store
 from ..source.headers import MAX_HEADER_BYTES, read_header
@@ -16,7 +17,7 @@ from .experts import ONE_EXPERT
 from .families.family import matches
 from .layout import Layout
 from .pinning import index_of, quant_settings, rules_for
-from .policy import Policy, Rule, built_in_policies
+from .policy import ChosenPolicy, Policy, Rule, built_in_policies
 from .roles import LINEAR_ROLES, layer_of
 from .tensors import ModelTensor
 
@@ -24,33 +25,33 @@ _POLICY_SUFFIXES = (".yaml", ".yml")
 _PACKED_BY_MLX_TOOLS = (*LINEAR_ROLES, "embedding", "head")
 
 
-class Borrowed(NamedTuple):
-    policy: Policy
-    bits: int | None = None  # The build's base width.
-    notes: tuple[str, ...] = ()
-
-
 def names_a_build(policy: object) -> bool:
     """Whether this is a folder, a Hub id or a config.json, rather than a policy."""
     if not isinstance(policy, str | Path) or policy in built_in_policies():
         return False
     path = Path(policy).expanduser()
-    if path.is_dir():
+    if path.is_dir() or (path.name in (CONFIG, MANIFEST) and (path.parent / REPLACED).is_dir()):
         return True
     if path.exists():
         return path.suffix == ".json" and not _read_json(path).keys() <= Policy.model_fields.keys()
     return isinstance(policy, str) and bool(HUB_ID.fullmatch(policy)) and path.suffix not in _POLICY_SUFFIXES
 
 
-def borrow_policy(build: str | Path, layout: Layout) -> Borrowed:
+def borrow_policy(build: str | Path, layout: Layout) -> ChosenPolicy:
     path = Path(build).expanduser()
     if path.is_file() and path.name not in (CONFIG, MANIFEST):
         return _from_config(_read_json(path), None, layout, build)
-    store = open_store(path.parent if path.is_file() else build, None)
+    folder = path.parent if path.name in (CONFIG, MANIFEST) else path
+    if (folder / REPLACED).is_dir():  # This very command is replacing it.
+        build = folder / REPLACED
+    elif path.is_file():
+        build = folder
+    store = open_store(build, None)
     if MANIFEST in store.files:
         manifest = parse_manifest(read_whole(store, MANIFEST), f"{store.name}/{MANIFEST}")
         policy = validate(manifest.policy, Policy, f"{store.name}/{MANIFEST}: policy")
-        return Borrowed(policy, manifest.bits)
+        notes = [f"That build was made with --dtype {DTYPE_NAMES[manifest.dtype]}."] if manifest.dtype else []
+        return ChosenPolicy(policy, manifest.bits, tuple(notes))
     if CONFIG not in store.files:
         raise OrcaError(f"policy {build} has no {CONFIG}: give one build, not a folder of them")
     config = parse_json(read_whole(store, CONFIG, MAX_HEADER_BYTES), f"{store.name}/{CONFIG}")
@@ -134,7 +135,7 @@ def _checked_quant(entry: dict[str, Any], origin: object) -> Quant:
     return quant
 
 
-def _from_config(config: dict[str, Any], packed: set[str] | None, layout: Layout, origin: object) -> Borrowed:
+def _from_config(config: dict[str, Any], packed: set[str] | None, layout: Layout, origin: object) -> ChosenPolicy:
     recipe = _Recipe(config, packed, layout, origin)
     matrices = [tensor for tensor in layout.forms if tensor.is_matrix]
     notes = _check_same_model(recipe, packed or set(), matrices, layout, origin)
@@ -160,7 +161,7 @@ def _from_config(config: dict[str, Any], packed: set[str] | None, layout: Layout
         rules += rules_for(index, tensors, settings)
     if packed is None:
         notes.append("A config alone doesn't say which modules stay float. Give the build's folder or Hub id for that.")
-    return Borrowed(policy.model_copy(update={"rules": tuple(rules)}), notes=tuple(notes))
+    return ChosenPolicy(policy.model_copy(update={"rules": tuple(rules)}), notes=tuple(notes))
 
 
 def _check_same_model(

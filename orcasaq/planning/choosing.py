@@ -5,9 +5,9 @@ from pathlib import Path
 from ..errors import OrcaError
 from ..formats.dtypes import FP8
 from ..formats.quant import AFFINE, BITS, FLOAT_MODES
-from .borrowing import Borrowed, borrow_policy, names_a_build
+from .borrowing import borrow_policy, names_a_build
 from .layout import Layout
-from .policy import Policy, Rule, load_policy
+from .policy import ChosenPolicy, Policy, Rule, load_policy
 from .request import Request
 
 DEFAULT_BITS = 4
@@ -22,13 +22,13 @@ def read_given_policy(request: Request) -> Policy | None:
     return load_policy(request.policy)
 
 
-def choose_policy(request: Request, layout: Layout) -> Borrowed:
+def choose_policy(request: Request, layout: Layout) -> ChosenPolicy:
     """For a request that gives none, or names a build."""
     if request.policy is not None:
         assert isinstance(request.policy, str | Path)
         return borrow_policy(request.policy, layout)
     is_published_case = _is_fp8_moe(layout) and not request.is_sized
-    return Borrowed(load_policy(PUBLISHED if is_published_case else BALANCED))
+    return ChosenPolicy(load_policy(PUBLISHED if is_published_case else BALANCED))
 
 
 def with_options(policy: Policy, request: Request) -> Policy:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..documents import without_keys
 from ..errors import OrcaError
@@ -25,7 +25,7 @@ _NOT_FOR_THE_RUNTIME = ("quantization_config", "quantization", "_name_or_path", 
 class Choices(NamedTuple):
     """What a user may decide for all of a layout's builds."""
 
-    dtype: str | None = None  # The 16-bit type, if it isn't left to the release.
+    dtype: Literal["F16", "BF16"] | None = None  # The 16-bit type, if it isn't left to the release.
     mtp: bool = True  # Whether multi-token prediction layers stay, in a family that keeps them.
 
 
@@ -95,15 +95,15 @@ class Inventory:
         config["model_type"] = self.family.runtime_model_type or config["model_type"]
         return config
 
-    def build_config(self) -> dict[str, Any]:
+    def build_config(self, dtype: str | None) -> dict[str, Any]:
         """The same, naming the 16-bit type that was asked for. A trace sees the release's own."""
         config = self.runtime_config()
-        if self.choices.dtype is None:
+        if dtype is None:
             return config
         sections = [config, *(value for value in config.values() if isinstance(value, dict))]
         for section in sections:
             for key in section.keys() & {"dtype", "torch_dtype"}:
-                section[key] = DTYPE_NAMES[self.choices.dtype]
+                section[key] = DTYPE_NAMES[dtype]
         return config
 
     def _try_users_patterns(self) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ..errors import OrcaError
 from .float_types import FloatTypes
-from .inventory import Inventory
+from .inventory import Choices, Inventory
 from .roles import LINEAR_ROLES
 from .rules import arrange_by_rules
 from .tensors import ModelTensor
@@ -39,6 +39,13 @@ class Layout:
     def dtype(self) -> str:
         """The one 16-bit type of this release's builds."""
         return self.float_types.dtype
+
+    @property
+    def choices(self) -> Choices:
+        """Those of the user's that change something."""
+        asked = self.inventory.choices
+        has_mtp = self.family.keep_mtp and any(map(self.is_mtp, self.weights))
+        return Choices(None if asked.dtype == self.float_types.released else asked.dtype, asked.mtp or not has_mtp)
 
     @property
     def runtime(self) -> str:

@@ -1,4 +1,4 @@
-"""How much of a Mac's memory a model may use, and how fast it can be read. docs/macs.md has the sources."""
+"""How much of a Mac's memory a model may use, and how fast it can be read. docs/macs.md says how that is known."""
 
 from typing import NamedTuple
 

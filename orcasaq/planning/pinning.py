@@ -15,9 +15,10 @@ from .tensors import ModelTensor
 
 
 def pinned(build: Build, quants: Mapping[ModelTensor, Quant], name: str, description: str) -> Policy:
-    """The build's policy at its base width, with these tensors fixed at other formats."""
+    """The build's policy at its base width, with these tensors at other formats, and nothing left flexible."""
     settings = {quant: quant_settings(quant, build.policy) for quant in sorted(set(quants.values()))}
-    rules = list(build.policy.rules)
+    rules = [rule.model_copy(update={"flexible": False}) for rule in build.policy.rules]
+    rules = [rule for rule in rules if rule.sets_something]
     index = index_of(build.layout)
     for quant, its_settings in settings.items():
         rules += rules_for(index, [tensor for tensor in quants if quants[tensor] == quant], its_settings)

@@ -74,7 +74,7 @@ class Build:
     @cached_property
     def config(self) -> dict[str, Any]:
         quantization = {"quantization": self.quantization, "quantization_config": self.quantization}
-        return self.layout.inventory.build_config() | quantization
+        return self.layout.inventory.build_config(self.layout.choices.dtype) | quantization
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -119,17 +119,21 @@ class Build:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Builds of one release. Their entries list the same tensors in the same order."""
+    """Builds of one release. All are written from one read of it."""
 
     layout: Layout
     builds: tuple[Build, ...]
+    policy: Policy  # As it was given or chosen. A sized build has its own, made from this.
+    rooms: dict[str, int]  # For each sized build, by name: the bytes that it could have loaded.
     side_files: dict[str, bytes]
     license: dict[str, str]  # The fields of the source's card.
     cache: Cache
     notes: tuple[str, ...]
-    warnings: tuple[
-        str, ...
-    ]  # Reasons why the builds may not run, or be poor. They are shown again when a conversion ends.
+    # Reasons why the builds may not run, or be poor. They are shown again when a conversion ends.
+    warnings: tuple[str, ...]
     alternatives: tuple[Build, ...] = ()  # For comparison only: what another policy would give.
     runtime: str | None = None  # The one that was seen to load the builds.
     checked: tuple[RuntimeRecord, ...] = ()
+
+    def calibrating(self, tensors: Collection[ModelTensor]) -> "Plan":
+        return replace(self, builds=tuple(build.calibrating(tensors) for build in self.builds))

@@ -6,13 +6,12 @@ from ..errors import OrcaError
 from ..runtimes.check import UNCHECKED, check_planned
 from ..source.checkpoint import open_checkpoint
 from ..source.side_files import read_license, read_side_files
-from .borrowing import Borrowed
 from .cache import find_cache
 from .choosing import BALANCED, PUBLISHED, base_widths, choose_policy, read_given_policy, with_options
 from .families.family import find_family
 from .layout import Layout
 from .plan import Build, Plan
-from .policy import load_policy
+from .policy import ChosenPolicy, load_policy
 from .remarks import notes_on_memory, notes_on_release, warnings_about
 from .request import Request
 from .selection import Selection
@@ -39,25 +38,36 @@ def make_plan(request: Request) -> Plan:
     side_files = read_side_files(checkpoint)
     if layout.trace:
         side_files[LAYOUT] = layout.trace.to_bytes()
-    chosen = Borrowed(given) if given else choose_policy(request, layout)
+    chosen = ChosenPolicy(given) if given else choose_policy(request, layout)
     selection = Selection(layout, with_options(chosen.policy, request))
     cache = find_cache(layout, context)
     rounding = request.rounding.without_data
     notes = [*notes_on_release(layout, side_files, described_by_user=request.family is not None), *chosen.notes]
 
+    rooms = {}
     if request.is_sized:
         sizer = Sizer(selection, rounding)
         _refuse_mostly_float(sizer.ladder[0], selection)
         sized = fit_targets(sizer, macs, sizes, cache, side_files)
         builds = sized.builds
+        rooms = sized.rooms
         notes += sized.notes
     else:
         builds = [Build.at(selection, base, rounding) for base in base_widths(request, selection.policy, chosen.bits)]
         _refuse_mostly_float(builds[0], selection)
     notes += notes_on_memory(builds, cache)
     warnings = warnings_about(builds, side_files, is_calibrated=request.rounding.needs_data)
-    license_fields = read_license(checkpoint.store)
-    return Plan(layout, tuple(builds), side_files, license_fields, cache, tuple(notes), tuple(warnings))
+    return Plan(
+        layout=layout,
+        builds=tuple(builds),
+        policy=selection.policy,
+        rooms=rooms,
+        side_files=side_files,
+        license=read_license(checkpoint.store),
+        cache=cache,
+        notes=tuple(notes),
+        warnings=tuple(warnings),
+    )
 
 
 def with_alternatives(plan: Plan, request: Request) -> Plan:

@@ -3,7 +3,7 @@
 import re
 from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -52,6 +52,11 @@ class Rule(Strict):
     def sets_bits(self) -> bool:
         return self.bits is not None or self.offset is not None
 
+    @property
+    def sets_something(self) -> bool:
+        is_about_floats = self.keep_float or self.include_float
+        return bool(self.sets_bits or self.mode or self.group_size or is_about_floats or self.flexible)
+
     def bits_at(self, base: int) -> int:
         """Rounded up to a width that MLX has."""
         wanted = self.bits or base + (self.offset or 0)
@@ -82,7 +87,7 @@ class Rule(Strict):
             given = Quant(self.bits or fixed.bits, self.group_size or fixed.group_size, self.mode)
             if self.offset is not None or given != fixed:
                 raise ValueError(f"{self.mode} always has {fixed.bits} bits in groups of {fixed.group_size}")
-        if not (any(choices) or self.mode or self.group_size or self.include_float or self.flexible):
+        if not self.sets_something:
             raise ValueError(
                 "it sets nothing: give offset, bits, mode, group_size, keep_float, include_float or flexible"
             )
@@ -149,6 +154,12 @@ class Policy(Strict):
 
     def to_yaml(self) -> str:
         return yaml_text(self.document())
+
+
+class ChosenPolicy(NamedTuple):
+    policy: Policy
+    bits: int | None = None  # The base width of the build that it was copied from.
+    notes: tuple[str, ...] = ()
 
 
 def built_in_policies() -> dict[str, Path]:

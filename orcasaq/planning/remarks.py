@@ -46,6 +46,8 @@ def notes_on_memory(builds: Sequence[Build], cache: Cache) -> Iterator[str]:
         if when_raised != by_default:
             mac = when_raised[0]
             yield f"After `{mac.raising_command}`, a {mac.memory_gb} GB Mac would hold the {_label(build)} build too."
+    if memory_note := builds[0].layout.family.memory_note:
+        yield memory_note
     if not cache.is_from_runtime:
         yield "The KV cache is estimated from config.json, as no runtime could show its own."
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import OrcaError
 from ..formats.quant import AFFINE, BITS, FLOAT_MODES, GROUP_SIZES
@@ -20,7 +20,13 @@ MAX_CONTEXT = 100_000_000
 _SIZE = re.compile(r"(?P<number>\d{1,18}(\.\d{0,12})?) *((?P<prefix>[KMGT])(?P<binary>I?)B?|B|BYTES)?")
 _POWERS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _CONTEXT = re.compile(r"(?P<number>\d{1,9}) *(?P<prefix>[KM]?)")
-_DTYPES = {"float16": "F16", "fp16": "F16", "f16": "F16", "bfloat16": "BF16", "bf16": "BF16"}
+_DTYPES: dict[str, Literal["F16", "BF16"]] = {
+    "float16": "F16",
+    "fp16": "F16",
+    "f16": "F16",
+    "bfloat16": "BF16",
+    "bf16": "BF16",
+}
 
 
 class Size(NamedTuple):
@@ -74,7 +80,7 @@ class Request:
         if self.mac is None:
             return []
         by_memory = {str(mac.memory_gb): mac for mac in MACS}
-        given = [re.sub(r"(?i) *GB?$", "", item) for item in _items(self.mac, separators=",")]
+        given = _items(" ".join(_items(self.mac, separators=",")).upper().replace("GB", " "), separators=" ")
         if not given or not set(given).issubset(by_memory):
             raise OrcaError(f"a Mac has {_listed(by_memory)} GB, not {self.mac!r}. --target-size takes any size")
         return [by_memory[item] for item in dict.fromkeys(given)]

@@ -62,7 +62,8 @@ class Selection:
         """The formats that a sized build may choose from. There are none unless the policy leaves its width open."""
         if tensor not in self._any_width:
             return []
-        group_sizes = GROUP_SIZES if tensor in self._any_group_size else [self._group_size_of(tensor, base)]
+        is_open = tensor in self._any_group_size and base not in self.policy.group_size
+        group_sizes = GROUP_SIZES if is_open else [self._group_size_of(tensor, base)]
         return [Quant(bits, group_size) for bits, group_size in product(BITS, group_sizes)]
 
     def entry_for(self, tensor: ModelTensor, wanted: Quant, rounding: Rounding) -> Entry:

@@ -1,10 +1,10 @@
-"""What rounding a matrix is expected to cost in KL, from its place in the model alone. docs/quality.md has the method.
+"""What rounding a matrix is expected to cost in KL, from its place in the model alone. docs/macs.md has the method.
 
 Each kind of matrix costs about the same in a dense model as in a MoE, however many weights it has there. So a byte
 buys far more in a small matrix than in a stack of experts.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ..formats.quant import Quant
 from ..rounding.methods import Quantize, Rounding
@@ -34,9 +34,13 @@ _WITHOUT_SEARCH = 1.35
 
 
 class Sensitivity:
-    """For one layout."""
+    """For one layout. An audit gives `factors`, which scale each tensor's figure to what it measured."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(
+        self, layout: Layout, factors: Mapping[ModelTensor, float] | None = None, default_factor: float = 1.0
+    ) -> None:
+        self._factors = factors or {}
+        self._default_factor = default_factor
         self._layout = layout
         matrices = [tensor for tensor in layout.forms if tensor.is_matrix and not layout.is_mtp(tensor.name)]
         depth = 1 + max((tensor.layer or 0 for tensor in matrices), default=0)
@@ -52,7 +56,8 @@ class Sensitivity:
         for entry in entries:
             if isinstance(entry.action, Quantize):
                 error = _relative_error(entry.action.quant, entry.action.rounding)
-                total += error * self._at_four_bits(entry.tensor)
+                factor = self._factors.get(entry.tensor, self._default_factor)
+                total += factor * error * self._at_four_bits(entry.tensor)
         return total
 
     def _at_four_bits(self, tensor: ModelTensor) -> float:

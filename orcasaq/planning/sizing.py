@@ -1,8 +1,8 @@
-"""The best build in a given number of bytes, with no data."""
+"""The best build in a given number of bytes, from expected KL."""
 
-from dataclasses import replace
 from functools import cache
 
+from ..documents import json_bytes
 from ..formats.quant import BITS
 from ..rounding.methods import Rounding
 from .entries import Entry, fused_groups
@@ -12,18 +12,27 @@ from .plan import Build
 from .selection import Selection
 from .sensitivity import Sensitivity
 
+_SETTINGS_BYTES = 8192
+
 Option = tuple[Entry, ...]  # One format for siblings that the runtime holds in one module.
 
 
 def overhead(build: Build, side_files: dict[str, bytes]) -> int:
-    """An upper estimate of a build's bytes outside its tensors."""
-    copied = sum(map(len, side_files.values()))
-    headers = sum(len(shard.header) for shard in build.shards)
-    # The index and the manifest name each tensor again. The config has two lists of overrides, with room for each.
-    listings = 3 * headers
-    overrides = sum(2 * (len(entry.tensor.path) + 80) for entry in build.entries if entry.quant)
-    settings = 2 * len(str(build.layout.source.text_config)) + 2 * len(str(build.policy.document()))
-    return copied + listings + 2 * overrides + settings + 8192
+    """An upper estimate of a build's bytes outside its tensors. It is the same at any widths."""
+    listings = 0
+    room_for_policy = _SETTINGS_BYTES
+    for tensor in build.layout.forms:
+        # A header, the index and the manifest each name a tensor, or a matrix's three.
+        listing = 3 * len(tensor.name) + 160
+        if tensor.is_matrix:
+            override = len(tensor.path) + 70  # The config holds them twice, and siblings under both names.
+            listings += 3 * listing + (2 if build.layout.fused_path(tensor) == tensor.path else 4) * override
+            room_for_policy += override
+        else:
+            listings += listing
+    policy = max(room_for_policy, len(json_bytes({"policy": build.policy.document()})))
+    config = len(json_bytes(build.layout.source.config))
+    return sum(map(len, side_files.values())) + listings + policy + config + _SETTINGS_BYTES
 
 
 class Sizer:
@@ -33,10 +42,10 @@ class Sizer:
     base that fits, or at the next.
     """
 
-    def __init__(self, selection: Selection, rounding: Rounding) -> None:
+    def __init__(self, selection: Selection, rounding: Rounding, sensitivity: Sensitivity | None = None) -> None:
         self._selection = selection
         self._rounding = rounding
-        self._sensitivity = Sensitivity(selection.layout)
+        self.sensitivity = sensitivity or Sensitivity(selection.layout)
         bases = [selection.policy.base_bits] if selection.policy.base_bits else BITS
         self.ladder = [Build.at(selection, base, rounding) for base in bases]
         self._options = cache(self._list_options)
@@ -57,7 +66,7 @@ class Sizer:
             chosen += list(options)[place]
         return chosen
 
-    def build(self, chosen: list[Entry], name: str) -> Build:
+    def build(self, chosen: list[Entry], policy_name: str, description: str) -> Build:
         """With a policy of its own that gives it again. Its base is the one that has most weights at their width."""
         quants = {entry.tensor: entry.quant for entry in chosen if entry.quant}
 
@@ -73,11 +82,10 @@ class Sizer:
         for entry in nearest.loaded:
             if entry.quant and entry.quant != quants[entry.tensor]:
                 changed[entry.tensor] = quants[entry.tensor]
-        if changed:
-            prior = nearest.policy.name
-            policy = pinned(nearest, changed, f"{prior}-sized", f"{prior}, fitted to {name}.")
-            nearest = Build.at(Selection(nearest.layout, policy), nearest.bits, self._rounding)
-        return replace(nearest, target=name)
+        if not changed:
+            return nearest
+        policy = pinned(nearest, changed, policy_name, description)
+        return Build.at(Selection(nearest.layout, policy), nearest.bits, self._rounding)
 
     def _list_options(self, rung: int) -> list[dict[Option, Item]]:
         """For each module, or other tensor, its options with their size and expected KL."""
@@ -106,4 +114,4 @@ class Sizer:
         return options
 
     def _priced(self, option: Option) -> Item:
-        return Item(sum(entry.nbytes for entry in option), self._sensitivity.expected_kl(option))
+        return Item(sum(entry.nbytes for entry in option), self.sensitivity.expected_kl(option))

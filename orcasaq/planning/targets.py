@@ -1,6 +1,6 @@
 """Builds for Macs and target sizes, and what to tell a user about their room."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..artifact.naming import mac_name
 from ..errors import OrcaError, size_text
@@ -9,7 +9,6 @@ from .entries import Entry
 from .macs import Mac
 from .plan import Build
 from .request import Size
-from .sensitivity import Sensitivity
 from .sizing import Sizer, overhead
 
 # Raising the wired limit is worth a note if it would bring the expected KL down to this share.
@@ -20,7 +19,14 @@ _NEGLIGIBLE_KL = 0.005
 @dataclass
 class SizedBuilds:
     builds: list[Build] = field(default_factory=list)
+    rooms: dict[str, int] = field(default_factory=dict)  # By build name: the bytes that it could have loaded.
     notes: list[str] = field(default_factory=list)
+
+    def add(self, sizer: Sizer, chosen: list[Entry], name: str, room: int) -> None:
+        prior = sizer.ladder[0].policy.name
+        build = sizer.build(chosen, f"{prior}-sized", f"{prior}, fitted to {name}.")
+        self.builds.append(replace(build, target=name))
+        self.rooms[name] = room
 
 
 def fit_targets(
@@ -33,7 +39,7 @@ def fit_targets(
         chosen = sizer.choose(mac.room(cache.nbytes))
         if chosen is None:
             raise OrcaError(_too_small(sizer, mac, cache, extra))
-        result.builds.append(sizer.build(chosen, mac_name(mac.memory_gb)))
+        result.add(sizer, chosen, mac_name(mac.memory_gb), mac.room(cache.nbytes))
         result.notes += _gain_from_raising(sizer, chosen, mac, cache)
     for size in sizes:
         chosen = sizer.choose(size.nbytes - extra)
@@ -42,7 +48,9 @@ def fit_targets(
                 f"no {sizer.ladder[0].policy.name} build fits in {size.nbytes:,} bytes: "
                 f"the smallest needs {sizer.least_bytes + extra:,}{_other_policy(sizer)}"
             )
-        result.builds.append(sizer.build(chosen, size.name))
+        result.add(sizer, chosen, size.name, size.nbytes - extra)
+    if len(sizer.ladder) == 1 and not _is_flexible(sizer):
+        result.notes.append(f"Policy {sizer.ladder[0].policy.name} fixes every width, so it was only checked to fit.")
     result.notes += _same_builds(result.builds)
     return result
 
@@ -62,14 +70,17 @@ def _too_small(sizer: Sizer, mac: Mac, cache: Cache, extra: int) -> str:
     return message
 
 
+def _is_flexible(sizer: Sizer) -> bool:
+    return any(rule.flexible for rule in sizer.ladder[0].policy.rules)
+
+
 def _other_policy(sizer: Sizer) -> str:
-    is_flexible = any(rule.flexible for rule in sizer.ladder[0].policy.rules)
-    return "" if is_flexible else "; policy balanced can go smaller"
+    return "" if _is_flexible(sizer) else "; policy balanced can go smaller"
 
 
 def _gain_from_raising(sizer: Sizer, chosen: list[Entry], mac: Mac, cache: Cache) -> list[str]:
     raised_room = mac.room(cache.nbytes, raised=True)
-    sensitivity = Sensitivity(sizer.ladder[0].layout)
+    sensitivity = sizer.sensitivity
     kl = sensitivity.expected_kl(chosen)
     if kl < _NEGLIGIBLE_KL or sensitivity.expected_kl(sizer.choose(raised_room) or chosen) >= _WORTH_RAISING * kl:
         return []

@@ -89,6 +89,7 @@ def _widths_section(listed: list[Width], homes: dict[Width, Target]) -> Iterator
     yield "## Widths"
     yield table(("Width", "Where", "Size", "Bits a weight", "Mac memory"), rows)
     yield "Mac memory is an estimate: the smallest Mac that holds the weights and a context, on macOS 26 by default."
+    yield from dict.fromkeys(text(note) for width in listed if (note := width.manifest.summary.memory_note))
 
 
 def _running_section(target: Target, here: list[Width]) -> Iterator[str]:

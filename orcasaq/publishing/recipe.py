@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from ..artifact.manifest import CALIBRATION_TOKENS, CALIBRATION_WINDOW
 from ..documents import yaml_text
 from ..errors import size_text
 from ..formats.dtypes import DTYPE_NAMES
@@ -71,6 +72,10 @@ def _rebuild_command(width: Width) -> str:
     words += ["--rounding", manifest.rounding]
     if manifest.calibration and manifest.calibration.name != "built-in":
         words += ["--calib", manifest.calibration.name]
+    if manifest.calibration and manifest.calibration.max_tokens != CALIBRATION_TOKENS:
+        words += ["--max-tokens", str(manifest.calibration.max_tokens)]
+    if manifest.calibration and manifest.calibration.window != CALIBRATION_WINDOW:
+        words += ["--window", str(manifest.calibration.window)]
     return shlex.join(words)
 
 

@@ -23,7 +23,7 @@ FIRST_WAIT = 0.25
 TIMEOUT = 60
 LARGEST_WHOLE_FILE = 64 << 20  # Some endpoints answer a range of a small file with all of it.
 WORTH_A_REQUEST = 1 << 18  # A smaller gap between two ranges is cheaper to download than to skip.
-_FAILURES = (utils.httpx.HTTPError, OSError, errors.HFValidationError)
+FAILURES = (utils.httpx.HTTPError, OSError, errors.HFValidationError)
 
 
 class _Reply(NamedTuple):
@@ -77,7 +77,7 @@ class HubRepo:
                 "GET", url, headers=headers, timeout=TIMEOUT, max_retries=RETRIES, base_wait_time=FIRST_WAIT
             ) as response:
                 return self._receive(response, span)
-        except _FAILURES as error:
+        except FAILURES as error:
             raise OrcaError(f"{self.name}: can't fetch {span.file}: {describe_failure(error)}") from None
 
     def _receive(self, response: Any, span: Span) -> _Reply:
@@ -120,7 +120,7 @@ def _model_info(name: str, revision: str | None) -> hub.ModelInfo:
     while True:
         try:
             return hub.HfApi().model_info(name, revision=revision, files_metadata=True, timeout=TIMEOUT)
-        except _FAILURES as error:
+        except FAILURES as error:
             status = http_status(error)
             may_pass = status is None or status == 429 or status >= 500
             if attempt == LISTING_RETRIES or not may_pass:

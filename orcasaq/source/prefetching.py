@@ -4,13 +4,16 @@ from bisect import bisect_right
 from collections.abc import Iterable
 
 from ..formats.safetensors import Read, Span
+from .store import Store
+
+LARGEST_READ = 256 << 20  # A system call can't return 2 GB, and a request that fails should not have been much larger.
 
 
 def read_together(read: Read, spans: Iterable[Span], widest_gap: int) -> Read:
-    """Reads them all now, and returns a reader that serves them from memory."""
+    """Reads them all now, and returns a reader that serves any part of them from memory."""
     runs = _merge(spans, widest_gap)
     starts = [(run.file, run.start) for run in runs]
-    bodies = [memoryview(read(run)) for run in runs]
+    bodies = [_read_run(read, run) for run in runs]
 
     def serve(span: Span) -> memoryview:
         index = bisect_right(starts, (span.file, span.start)) - 1
@@ -18,6 +21,20 @@ def read_together(read: Read, spans: Iterable[Span], widest_gap: int) -> Read:
         return bodies[index][offset : offset + span.nbytes]
 
     return serve
+
+
+def read_at_once(store: Store, spans: Iterable[Span]) -> Read:
+    """For bytes that are used more than once. A folder's own `prefetch` would read the large spans for each use."""
+    return read_together(store.read, spans, 0) if store.folder else store.prefetch(spans)
+
+
+def _read_run(read: Read, run: Span) -> memoryview:
+    if run.nbytes <= LARGEST_READ:
+        return memoryview(read(run))
+    body = memoryview(bytearray(run.nbytes))
+    for part in run.cut(LARGEST_READ):
+        body[part.start - run.start : part.stop - run.start] = read(part)
+    return body
 
 
 def _merge(spans: Iterable[Span], widest_gap: int) -> list[Span]:

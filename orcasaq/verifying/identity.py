@@ -8,7 +8,7 @@ from ..documents import digest
 from ..planning.layout import Layout
 from ..source.checkpoint import Checkpoint
 from .comparison import compare_with_source
-from .survey import survey_source
+from .survey import Surveyor
 
 
 def record_source(source: Checkpoint, checksum: str | None) -> SourceRecord:
@@ -32,7 +32,16 @@ class SourceIdentity:
     @cached_property
     def checksum(self) -> str:
         """Raises if the source is damaged."""
-        return survey_source(self._layout, self._progress)
+        return self._surveyor.finish(self._progress)
+
+    @property
+    def surveyor(self) -> Surveyor | None:
+        """For a run to show what it reads to, which is then not read again. None if no checksum will be needed."""
+        return None if self._source.streamed_revision or "checksum" in vars(self) else self._surveyor
+
+    @cached_property
+    def _surveyor(self) -> Surveyor:
+        return Surveyor(self._layout)
 
     def record(self) -> SourceRecord:
         """For `has_weights_of` to know it again. A streamed source is known by its commit, and isn't read."""

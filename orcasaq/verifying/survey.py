@@ -1,12 +1,15 @@
 """One look at every byte of a source. It gives the source's checksum, and finds damage.
 
-A conversion surveys the bytes that it reads anyway. Whatever else must know a source calls `survey_source`.
+A conversion surveys the bytes that it reads anyway. Whatever else must know a source has a `Surveyor`.
 """
 
+import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import NamedTuple, TypeVar
 
 from zlib_ng import zlib_ng
@@ -14,7 +17,7 @@ from zlib_ng import zlib_ng
 from ..documents import digest
 from ..errors import OrcaError
 from ..formats.checksums import Checksums
-from ..formats.safetensors import Span, Stored
+from ..formats.safetensors import Read, Span, Stored
 from ..planning.layout import Layout
 from ..progress import progress_bar
 from ..source import slabs
@@ -71,23 +74,64 @@ class Survey:
         self.zero_rows[name] = self.zero_rows.get(name, 0) + count
 
 
-def survey_source(layout: Layout, progress: bool) -> str:
-    """Read a whole source for its checksum. Raises if it is damaged."""
-    source = layout.source
-    dense = dense_tensors(layout)
+class Surveyor:
+    """Surveys what a run reads anyway, from any thread, and at the end whatever is left."""
 
-    def sized_extents() -> Iterator[tuple[Extent, int]]:
-        for stored in in_file_order(layout):
-            for extent in extents_of(stored, stored.span, dense.get(stored.name)):
-                yield extent, extent.span.nbytes
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._dense = dense_tensors(layout)
+        self._total = Survey()
+        self._claimed: dict[str, list[Span]] = defaultdict(list)
+        self._lock = threading.Lock()
 
-    total = Survey()
-    surveys = map_in_order(partial(_survey, source.store), in_chunks(sized_extents()), threads_to_read(source.store))
-    with closing(surveys), progress_bar("Reading the source", source.nbytes, progress) as bar:
-        for survey, nbytes in surveys:
-            total.update(survey)
-            bar.update(nbytes)
-    return total.conclude(layout)
+    def add(self, read_slabs: Iterable[slabs.Slab], read: Read) -> None:
+        """`read` serves the slabs, and their scales. Bytes that were seen before are passed over."""
+        extents = []
+        with self._lock:
+            for slab in read_slabs:
+                extents += self._claim(slab.weight.stored, slab.span)
+                for stored, span in product(
+                    slab.weight.scales.tensors if slab.weight.scales else (), slab.side_spans()
+                ):
+                    if span.file == stored.file and stored.start <= span.start < stored.span.stop:
+                        extents += self._claim(stored, span)
+        survey = Survey()
+        for extent in extents:
+            survey.add(extent, read(extent.span))
+        with self._lock:
+            self._total.update(survey)
+
+    def finish(self, progress: bool) -> str:
+        """The source's checksum. Raises if it is damaged."""
+        store = self._layout.source.store
+        extents = []
+        for stored in in_file_order(self._layout):
+            extents += self._claim(stored, stored.span)
+        sized = [(extent, extent.span.nbytes) for extent in extents]
+        unread = sum(nbytes for _, nbytes in sized)
+        surveys = map_in_order(partial(_survey, store), in_chunks(sized), threads_to_read(store))
+        with closing(surveys), progress_bar("Reading the source", unread, progress and unread > 0) as bar:
+            for survey, nbytes in surveys:
+                self._total.update(survey)
+                bar.update(nbytes)
+        return self._total.conclude(self._layout)
+
+    def _claim(self, stored: Stored, span: Span) -> list[Extent]:
+        """The parts of the span that nobody has claimed yet."""
+        claimed = self._claimed[stored.name]
+        gaps = []
+        start = span.start
+        for other in sorted(claimed):
+            if other.start < span.stop and other.stop > start:
+                gaps.append(Span(span.file, start, other.start))
+                start = other.stop
+        gaps.append(Span(span.file, start, span.stop))
+        extents = []
+        for gap in gaps:
+            if gap.start < gap.stop:
+                claimed.append(gap)
+                extents += extents_of(stored, gap, self._dense.get(stored.name))
+        return extents
 
 
 def in_file_order(layout: Layout) -> list[Stored]:

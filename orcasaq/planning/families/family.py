@@ -38,6 +38,7 @@ def _none_if_null(value: Any) -> Any:
 
 
 Runtime = Literal["mlx-lm", "mlx-vlm"]
+RUNTIMES: tuple[Runtime, ...] = ("mlx-lm", "mlx-vlm")
 Pattern = Annotated[Annotated[str, AfterValidator(_checked_pattern)] | None, BeforeValidator(_none_if_null)]
 Rewrites = Annotated[dict[str, str], AfterValidator(_checked_rewrites)]
 
@@ -46,13 +47,14 @@ class Family(Strict):
     """What a trace can't tell of an architecture, and the rules for it where there is no trace."""
 
     model_types: tuple[str, ...] = ()
-    runtimes: tuple[Runtime, ...] = ("mlx-lm", "mlx-vlm")
+    runtimes: tuple[Runtime, ...] = RUNTIMES
     trace: Literal["if_possible", "always", "never"] = "if_possible"
     trace_as: Rewrites = {}
     runtime_model_type: str | None = None
     setting_aliases: dict[str, str] = {}
     drop: Pattern = None
     note: Annotated[str | None, BeforeValidator(_none_if_null)] = None
+    memory_note: Annotated[str | None, BeforeValidator(_none_if_null)] = None
     stack_as: Literal["switch_mlp", "experts"] = "switch_mlp"
     keep_mtp: bool = False
     rename: Rewrites = {}

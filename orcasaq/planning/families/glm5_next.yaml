@@ -3,9 +3,9 @@ model_types: [glm5_next]
 trace: never
 runtimes: [mlx-vlm]
 keep_mtp: true
-note: >-
+memory_note: >-
   Beside its KV cache, mlx-vlm 0.8.6 keeps 0.7 GB for every 1,000 tokens of a GLM-5.3-Flash prompt, up to 24 GB.
-  For long prompts, give a --target-size that leaves that much room too.
+  The Mac memory given here leaves that out, so long prompts need a smaller build or a raised limit.
 split_latent: true
 module_paths:
   '^model\.language_model\.': 'model.'

@@ -153,11 +153,11 @@ def by_source(tensors: list[ModelTensor], weights: Mapping[str, Weight]) -> dict
         if made and made[0].role == "routed":
             continue
         is_the_weight_itself = len(made) == 1 and made[0].is_all_of(weights[name])
-        forms[made[0] if is_the_weight_itself else _as_released(weights[name], made)] = made
+        forms[made[0] if is_the_weight_itself else as_released(weights[name], made)] = made
     return forms
 
 
-def _as_released(weight: Weight, made: list[ModelTensor]) -> ModelTensor:
+def as_released(weight: Weight, made: list[ModelTensor]) -> ModelTensor:
     path = weight.name.removesuffix(".weight")
     role = None
     if made:

@@ -51,11 +51,11 @@ def quantize(matrix: Encoded, actions: Sequence[Quantize], importance: np.ndarra
     largest = np.zeros(LANES, np.uint32)
     loops.quantize_matrix(
         *_source_arguments(matrix, dtype),
-        _aligned((TILE_SIZE,), np.float32),
+        aligned((TILE_SIZE,), np.float32),
         settings,
         np.ascontiguousarray(importance, np.float32),
-        _aligned((len(actions), LANES * most_words), np.uint32),
-        _aligned((len(actions), 2, LANES * most_groups), np.float32),
+        aligned((len(actions), LANES * most_words), np.uint32),
+        aligned((len(actions), 2, LANES * most_groups), np.float32),
         codes,
         grids,
         largest,
@@ -77,32 +77,32 @@ def quantize(matrix: Encoded, actions: Sequence[Quantize], importance: np.ndarra
     return results
 
 
-def decode(matrix: Encoded, dtype: str) -> np.ndarray:
+def decode(matrix: Encoded, dtype: str, out: np.ndarray | None = None) -> np.ndarray:
     """The float32 values that `quantize` works from: scaled, then rounded to the precision of `dtype`."""
     rows, columns = matrix.shape
-    values = _aligned((_whole_bands(rows), columns), np.float32)
+    values = _room_for(rows, columns, out)
     largest = np.zeros(LANES, np.uint32)
     loops.decode_matrix(*_source_arguments(matrix, dtype), values.ravel(), largest)
     _check_codes(largest, matrix.dtype)
-    return values[:rows]
+    return _first_rows(values, rows, out)
 
 
 def pack(codes: np.ndarray, quant: Quant) -> np.ndarray:
     """Whole numbers, one for each weight, as the `weight` of a `Packed`."""
     rows, columns = codes.shape
     packed = np.empty((_whole_bands(rows), quant.words(columns)), np.uint32)
-    unpacked_band = _aligned((columns * LANES,), np.float32)
-    packed_band = _aligned((columns * LANES,), np.uint32)
+    unpacked_band = aligned((columns * LANES,), np.float32)
+    packed_band = aligned((columns * LANES,), np.uint32)
     loops.pack_matrix(_flat_bands(codes, np.float32), columns, quant.bits, unpacked_band, packed_band, packed.ravel())
     return packed[:rows]
 
 
-def dequantize(packed: Packed, quant: Quant) -> np.ndarray:
+def dequantize(packed: Packed, quant: Quant, out: np.ndarray | None = None) -> np.ndarray:
     if packed.biases is None:
-        return decode(as_encoded(packed, quant), "F32")
+        return decode(as_encoded(packed, quant), "F32", out)
     rows, groups = packed.scales.shape
     columns = groups * quant.group_size
-    values = _aligned((_whole_bands(rows), columns), np.float32)
+    values = _room_for(rows, columns, out)
     loops.dequantize_matrix(
         _flat_bands(packed.weight, np.uint32),
         _flat_bands(packed.scales, np.float32),
@@ -110,11 +110,11 @@ def dequantize(packed: Packed, quant: Quant) -> np.ndarray:
         columns,
         quant.bits,
         quant.group_size,
-        _aligned((columns * LANES,), np.uint32),
-        _aligned((TILE_SIZE,), np.float32),
+        aligned((columns * LANES,), np.uint32),
+        aligned((TILE_SIZE,), np.float32),
         values.ravel(),
     )
-    return values[:rows]
+    return _first_rows(values, rows, out)
 
 
 def as_encoded(packed: Packed, quant: Quant) -> Encoded:
@@ -152,13 +152,28 @@ def _source_arguments(matrix: Encoded, dtype: str) -> tuple[object, ...]:
     )
     scales = _pad(matrix.scales, 1, LANES)
     scale_offsets = matrix.blocks * scales.shape[1]
-    words, tile = _aligned((2, TILE_SIZE), np.uint32)
+    words, tile = aligned((2, TILE_SIZE), np.uint32)
     return _read_only(stored.ravel()), buffer, scales.ravel(), scale_offsets, words, tile.view(np.float32)
 
 
 def _check_codes(largest: np.ndarray, dtype: str) -> None:
     if largest.max() > _CODE_FORMATS[dtype].largest_finite:
         raise NotFinite("NaN or infinite values")
+
+
+def _room_for(rows: int, columns: int, out: np.ndarray | None) -> np.ndarray:
+    """The loops write whole bands."""
+    if out is not None and rows == _whole_bands(rows):
+        return out
+    return aligned((_whole_bands(rows), columns), np.float32)
+
+
+def _first_rows(values: np.ndarray, rows: int, out: np.ndarray | None) -> np.ndarray:
+    if out is None:
+        return values[:rows]
+    if values is not out:
+        out[:] = values[:rows]
+    return out
 
 
 def _whole_bands(rows: int) -> int:
@@ -184,7 +199,7 @@ def _read_only(view: np.ndarray) -> np.ndarray:
     return view
 
 
-def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """Of 32-bit elements. A vector that straddles two cache lines takes twice as long to store."""
     count = prod(shape)
     buffer: np.ndarray = np.empty(count + LANES, dtype)

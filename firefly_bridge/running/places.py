@@ -1,0 +1,58 @@
+"""Where in the stream each site is needed."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .experts import ExpertCall, Observer
+from .modules import Loaded
+from .sites import Site, Target
+from .skeleton import layers_of
+
+
+class Layer(NamedTuple):
+    number: int
+    resident: list[Site]  # In the model while the layer runs.
+    routed: list[Site]  # Streamed past it.
+    stacks: list[range]  # The experts that are decoded at one time.
+
+    def run_experts(
+        self, call: ExpertCall, stack: range, values: Sequence[Sequence[Loaded]], observer: Observer | None = None
+    ) -> None:
+        """`values` has the stack's weights for each routed site."""
+        experts = self.routed[0].experts
+        assert experts
+        weights = {str(site.tensor.projection): its_values for site, its_values in zip(self.routed, values)}
+        experts.run(call, stack, weights, observer)
+
+
+class Places:
+    def __init__(self, model: Any, sites: Sequence[Site], stack_weights: int) -> None:
+        self.embedding = _site_of(model.get_input_embeddings(), sites)
+        self.head = _site_of(model.get_output_embeddings(), sites)
+        self.is_tied = self.head is self.embedding
+        by_layer: dict[int | None, list[Site]] = {}
+        for site in sites:
+            by_layer.setdefault(site.tensor.layer, []).append(site)
+        # Such as the final norm.
+        self.always = [site for site in by_layer.get(None, ()) if site not in (self.embedding, self.head)]
+        depth = len(layers_of(model))
+        self.layers = [_layer(number, by_layer.get(number, []), stack_weights) for number in range(depth)]
+        self.experts = {}
+        for site in sites:
+            if site.experts and site.tensor.layer is not None:
+                self.experts[site.tensor.layer] = site.experts
+
+
+def _site_of(module: Any, sites: Sequence[Site]) -> Site:
+    return next(site for site in sites if Target(module, "weight") in site.targets)
+
+
+def _layer(number: int, sites: list[Site], stack_weights: int) -> Layer:
+    resident = [site for site in sites if not site.experts]
+    routed = [site for site in sites if site.experts]
+    if not routed:
+        return Layer(number, resident, [], [])
+    count = routed[0].matrices
+    weights_of_each = sum(site.tensor.size // site.tensor.shape[0] for site in routed)
+    size = max(1, stack_weights // weights_of_each)
+    return Layer(number, resident, routed, [range(start, min(count, start + size)) for start in range(0, count, size)])

@@ -1,0 +1,192 @@
+"""Running a part of transformers' model: one layer, half of one, or what follows the last.
+
+Nothing here knows an architecture. The model's own forward pass is called, with the layers before the wanted one
+answering from a saved state, and is stopped once that one has run.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from orcasaq.errors import OrcaError
+
+from ..texts import Batch
+from .branches import State
+from .budget import Workspace
+from .experts import ExpertCall, Experts
+from .skeleton import layers_of
+
+_MIXER = re.compile(r"Attention|Attn|Mamba|Delta|MLA")
+_DELTA_ATTENTION = "chunk_kimi_delta_attention"
+_DELTA_CHUNK = 8
+
+
+class _Stop(Exception):
+    """Ends a forward pass that has given what was wanted."""
+
+
+@dataclass
+class Pause:
+    """A pass that has reached a layer's experts. They are streamed, so it waits for all of them with the others."""
+
+    call: ExpertCall
+    state: State  # What it started from, with what it has added to the shared dicts so far.
+    mixed: dict[nn.Module, Any] = field(default_factory=dict)  # Attention's outputs, which aren't computed again.
+
+
+class Stepper:
+    def __init__(self, model: Any, experts: dict[int, Experts], device: torch.device, workspace: Workspace) -> None:
+        self._model = model
+        self._experts = experts
+        self._device = device
+        self._workspace = workspace
+        self._layers = layers_of(model)
+        self._mixers = [list(_mixers_in(layer)) for layer in self._layers]
+        # Whenever the model calls a layer, it gets `in_place_of_layers`, which each way of running sets.
+        self.real_forwards = [_with_short_chunks(layer) for layer in self._layers]
+        self.in_place_of_layers: Callable[..., Any]
+        for number, layer in enumerate(self._layers):
+            layer.forward = partial(self._intercept, number)
+
+    def begin(self, number: int, state: State, batch: Batch, copies: int) -> State | Pause:
+        """Run a layer up to its experts, or all of it if it has none."""
+        if number not in self._experts:
+            return self._run_layer(number, state, batch, copies)
+        experts = self._experts[number]
+        calls = []
+        mixed = {}
+
+        def wait(inputs: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+            calls.append(ExpertCall(inputs, chosen, shares, experts.count, self._workspace))
+            raise _Stop
+
+        def keep(mixer: nn.Module, _: Any, output: Any) -> None:
+            mixed[mixer] = self._workspace.park(tree_map_only(Tensor, Tensor.clone, output))  # It may be added to.
+
+        experts.handler = wait
+        with ExitStack() as hooks:
+            for mixer in self._mixers[number]:
+                hooks.enter_context(mixer.register_forward_hook(keep))
+            reached = self._run_layer(number, state, batch, copies)
+        if not calls:
+            return reached
+        return Pause(calls[0], reached._replace(output=state.output), mixed)
+
+    def resume(self, number: int, pause: Pause, batch: Batch, copies: int) -> State:
+        """Run the layer again, now that its experts' answer is known."""
+        self._experts[number].handler = lambda *_: self._workspace.fetch(pause.call.outputs)
+        with ExitStack() as stand_ins:
+            for mixer, output in pause.mixed.items():
+                stand_ins.enter_context(_answering(mixer, self._workspace.fetch(output)))
+            return self._run_layer(number, pause.state, batch, copies)
+
+    def finish(self, state: State, batch: Batch, logits: bool) -> tuple[Tensor, Any]:
+        """From the last layer's state: the final norm's output and, if asked for, the logits."""
+        state = self._workspace.fetch(state)
+        head_inputs = []
+
+        def before_head(_: Any, inputs: tuple[Tensor]) -> None:
+            head_inputs.append(inputs[0])
+            if not logits:
+                raise _Stop
+
+        self.in_place_of_layers = lambda *_, **__: state.output
+        with (
+            self._model.get_output_embeddings().register_forward_pre_hook(before_head),
+            _answering(self._model.get_input_embeddings(), state.embedded),
+        ):
+            output = self._forward(batch, copies=1)
+        return head_inputs[0], output.logits if logits else None
+
+    def _intercept(self, number: int, *args: Any, **kwargs: Any) -> Any:
+        return self.in_place_of_layers(number, *args, **kwargs)
+
+    def _run_layer(self, wanted: int, parked: State, batch: Batch, copies: int) -> State:
+        """Its output is None if the layer was stopped."""
+        state = self._workspace.fetch(parked)
+        shared = dict(state.shared or {})
+        outputs = []
+
+        def run_only_wanted(number: int, *args: Any, **kwargs: Any) -> Any:
+            if number < wanted:
+                return state.output
+            with _sharing(kwargs, shared):
+                outputs.append(self.real_forwards[number](*args, **kwargs))
+            raise _Stop
+
+        self.in_place_of_layers = run_only_wanted
+        with _answering(self._model.get_input_embeddings(), state.embedded):
+            self._forward(batch, copies)
+        return State(outputs.pop() if outputs else None, shared, parked.embedded)
+
+    def _forward(self, batch: Batch, copies: int) -> Any:
+        """The model's output, or None if it was stopped."""
+        try:
+            return self._model(**batch.inputs(self._device, copies))
+        except _Stop:
+            return None
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, LookupError) as error:
+            model_type = self._model.config.model_type
+            raise OrcaError(f"transformers' {model_type} fails when run a layer at a time: {error!r}") from error
+
+
+def _with_short_chunks(layer: nn.Module) -> Callable[..., Any]:
+    """Its forward. transformers' Kimi delta attention takes 6 MB a token in GLM, in its own chunks of 64."""
+    forward = layer.forward
+    code = sys.modules[type(layer).__module__]
+    attend = getattr(code, _DELTA_ATTENTION, None)
+    if attend is None:
+        return forward
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        setattr(code, _DELTA_ATTENTION, partial(attend, chunk_size=_DELTA_CHUNK))
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            setattr(code, _DELTA_ATTENTION, attend)
+
+    return run
+
+
+def _mixers_in(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that mix tokens."""
+    for child in module.children():
+        if _MIXER.search(type(child).__name__):
+            yield child
+        else:
+            yield from _mixers_in(child)
+
+
+@contextmanager
+def _answering(module: nn.Module, output: Any) -> Iterator[None]:
+    """The module gives this, and doesn't run. Each call gets a copy, as a model may change it in place."""
+    vars(module)["forward"] = lambda *_, **__: tree_map_only(Tensor, Tensor.clone, output)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+
+
+@contextmanager
+def _sharing(arguments: dict[str, Any], shared: dict[str, dict[str, Any]]) -> Iterator[None]:
+    """Gemma 4's layers hand keys and values on in a dict that the model makes anew for each pass."""
+    dicts = {name: value for name, value in arguments.items() if isinstance(value, MutableMapping)}
+    given = {name: dict(value) for name, value in dicts.items()}
+    for name, value in dicts.items():
+        value.update(shared.get(name, {}))
+    try:
+        yield
+    finally:
+        for name, value in dicts.items():
+            if added := {key: item for key, item in value.items() if item is not given[name].get(key)}:
+                shared[name] = added
