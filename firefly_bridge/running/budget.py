@@ -32,7 +32,7 @@ class Budget(NamedTuple):
             state_bytes=memory // (3 if has_own_memory else 8),
             head_bytes=memory // 12,
             run_tokens=max(BATCH_TOKENS, memory // _GPU_BYTES_PER_TOKEN) if has_own_memory else BATCH_TOKENS,
-            logit_values=memory // (256 if has_own_memory else 2048),
+            logit_values=memory // (256 if has_own_memory else 512),
         )
 
 
