@@ -72,10 +72,11 @@ def evaluate_builds(
     runner.loader.surveyor = identity.surveyor
     reference, *measurements = measure(runner, [{}, *candidates], batches, label="Evaluating" if progress else None)
     _refuse_wrong_source(readers, identity.is_source_of)  # Only now is the source's checksum known.
-    identity.record()  # Raises if the source is damaged. For other tools' builds, nothing has asked yet.
+    identity.refuse_damage()
     warnings = warn_of_chance(reference.perplexity, runner, progress)
 
-    used = TextRecord(name=corpus.name, tokens=texts.count_tokens(batches), window=window)
+    longest = max(batch.ids.shape[1] for batch in batches)
+    used = TextRecord(name=corpus.name, tokens=texts.count_tokens(batches), window=longest)
     results = []
     for (place, reader), measured in zip(readers.items(), measurements):
         evaluation = summarize(measured, reference, used, runner.dtype_name, reader.tensor_bytes)

@@ -292,6 +292,12 @@ def test_a_model_that_doesnt_fit_is_streamed_for_each_call_of_a_metric(releases,
         assert not runner.layers[0].self_attn.o_proj.weight.any()
 
 
+def test_a_layer_that_cant_fit_is_refused_before_it_is_read(releases, budget):
+    budget(memory=100_000)
+    with pytest.raises(OrcaError, match=r"layer 0 needs .* for what can't be streamed.* has 100\.00 kB"):
+        Runner.open(releases(), "cpu")
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_metric_that_knows_only_the_cpu_runs_on_cuda(releases):
     with whole_model(Runner.open(releases(), "cuda"), {}) as model:

@@ -94,3 +94,35 @@ def test_a_long_window_is_filled_from_one_passage(releases):
     tokenizer = AutoTokenizer.from_pretrained(releases())
     windows = texts.cut_windows(texts.Corpus("file", "", ["word " * 30_000]), tokenizer, 50_000, 100_000)
     assert [len(window.ids) for window in windows] == [50_000, 50_000]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("pandas.tsv", "\ttext\n0\tone\n1\ttwo\n", ["one", "two"]),
+        ("unquoted.tsv", 'text\n"one\ntwo\n', ['"one', "two"]),
+        ("lines.json", '{"text": "one"}\r\n{"text": "two"}\r\n', ["one", "two"]),
+        ("gaps.csv", "prompt,completion\none,\n,\ntwo,three\n", ["one", "two\nthree"]),
+        ("dolly.jsonl", '{"instruction": "one", "context": "two", "response": "three"}', ["one\n\ntwo\nthree"]),
+        ("cell.csv", 'messages\n"[{""role"": ""user"", ""content"": ""one""}]"', ["one"]),
+    ],
+)
+def test_files_as_other_tools_write_them(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert list(map(texts.plain, texts.read_corpus(tmp_path / name).samples)) == expected
+
+
+def test_a_system_prompt_that_chats_share_is_seen_once(releases):
+    tokenizer = AutoTokenizer.from_pretrained(releases())
+    system = Message("system", " ".join(map(str, range(100))))
+    chats = [Chat((system, Message("user", f"{number:03} " * 30))) for number in range(100)]
+    windows = texts.cut_windows(texts.Corpus("file", "", chats), tokenizer, 64, 1280)
+    assert len({tuple(window.ids) for window in windows}) == len(windows) >= 20
+
+
+def test_short_samples_come_from_all_over_a_file_and_fill_a_long_window(releases):
+    tokenizer = AutoTokenizer.from_pretrained(releases())
+    corpus = texts.Corpus("file", "", [f"{number:04}" for number in range(10_000)])
+    numbers = [int(tokenizer.decode(window.ids)) for window in texts.cut_windows(corpus, tokenizer, 256, 1000)]
+    assert 4000 < sorted(numbers)[125] < 6000
+    assert [len(window.ids) for window in texts.cut_windows(corpus, tokenizer, 4096, 8192)] == [4096, 4096]

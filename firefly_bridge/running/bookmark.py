@@ -17,6 +17,7 @@ class Bookmark:
 
     def __init__(self, path: Path, key: str) -> None:
         self._path = path
+        self._draft = path.with_name(f"{path.name}.draft")
         self._key = key
         self._last_saved = time.monotonic()
 
@@ -36,12 +37,12 @@ class Bookmark:
         if time.monotonic() - self._last_saved < SAVE_SECONDS:
             return
         saved = [(branch.trial, branch.candidates, list(map(tuple, branch.states))) for branch in branches]
-        draft = self._path.with_name(f"{self._path.name}.draft")
-        with draft.open("wb") as file:
+        with self._draft.open("wb") as file:
             torch.save((self._key, next_layer, saved), file)
             flush_to_disk(file)
-        draft.replace(self._path)
+        self._draft.replace(self._path)
         self._last_saved = time.monotonic()
 
     def discard(self) -> None:
         self._path.unlink(missing_ok=True)
+        self._draft.unlink(missing_ok=True)

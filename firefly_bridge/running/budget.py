@@ -3,6 +3,7 @@
 import os
 import tempfile
 import weakref
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from ..texts import BATCH_TOKENS
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _GPU_BYTES_PER_TOKEN = 6_000_000  # Four times what a layer of GLM-5.3-Flash needs while it runs.
 
 
 class Budget(NamedTuple):
+    memory: int
     stack_bytes: int  # For the experts that are decoded at one time.
     ahead_bytes: int  # For encoded weights that wait for their turn.
     state_bytes: int  # For hidden states.
@@ -27,6 +30,7 @@ class Budget(NamedTuple):
         memory = _memory_of(device)
         has_own_memory = device.type == "cuda"  # Otherwise the system and the page cache need their part.
         return cls(
+            memory=memory,
             stack_bytes=memory // 32,
             ahead_bytes=memory // (6 if has_own_memory else 24),
             state_bytes=memory // (3 if has_own_memory else 8),
@@ -38,11 +42,14 @@ class Budget(NamedTuple):
 
 def _memory_of(device: torch.device) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()  # What an earlier run left there counts as used.
         free, _ = torch.cuda.mem_get_info(device)
         return free
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    allowed = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return min(installed, int(allowed)) if allowed.isdecimal() else installed
 
 
 class Workspace:
@@ -61,6 +68,8 @@ class Workspace:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self._device), values)
 
     def _park(self, tensor: Tensor) -> Tensor:
+        if tensor.untyped_storage().filename:  # It is in a file already.
+            return tensor
         if tensor.nbytes and self.held_bytes + tensor.nbytes > self._room:
             return _in_a_file(tensor)
         held = tensor.detach()  # An object of its own, whose end we hear of.

@@ -94,9 +94,17 @@ class TorchDecoder:
         self._table = cache(lambda code_type: self.to_device(values_by_byte(code_type)))
 
     def to_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        tensor = torch.from_numpy(array)
+        if self._device.type == "cuda":  # From pinned memory, the copy doesn't hold up the thread.
+            return tensor.pin_memory().to(self._device, non_blocking=True)
+        return tensor.to(self._device)
 
     def send(self, pieces: Sequence[Piece]) -> Decode:
+        if self._device.type == "mps":  # It isn't safe to use from the loader's threads.
+            return lambda: self._send_now(pieces)()
+        return self._send_now(pieces)
+
+    def _send_now(self, pieces: Sequence[Piece]) -> Decode:
         runs = [(self._send_run(run), run[0].origin) for run in self._runs(pieces)]
         shape = (sum(piece.shape[0] for piece in pieces), pieces[0].shape[1])
         return partial(self._decode, runs, shape)

@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
+from orcasaq.errors import OrcaError, size_text
+
 from .experts import ExpertCall, Observer
 from .modules import Loaded
 from .sites import Site, Target
@@ -41,6 +45,18 @@ class Places:
         for site in sites:
             if site.experts and site.tensor.layer is not None:
                 self.experts[site.tensor.layer] = site.experts
+
+    def refuse_layers_over(self, memory: int, dtype: torch.dtype) -> None:
+        """All of a layer but its streamed experts is decoded at once, lookup tables included."""
+        for layer in self.layers:
+            tensors = [tensor for site in layer.resident for tensor in site.tensors]
+            nbytes = sum(tensor.size for tensor in tensors) * dtype.itemsize
+            if nbytes > memory:
+                largest = max(tensors, key=lambda tensor: tensor.size)
+                raise OrcaError(
+                    f"layer {layer.number} needs {size_text(nbytes)} for what can't be streamed, such as "
+                    f"{largest.name}, and the device has {size_text(memory)}"
+                )
 
 
 def _site_of(module: Any, sites: Sequence[Site]) -> Site:

@@ -54,6 +54,7 @@ class Runner:
         self.sites = bind_sites(whole, layout, self.dtype, self.device)
         stack_weights = self.budget.stack_bytes // torch.float32.itemsize
         self.places = Places(self.model, self.sites, stack_weights)
+        self.places.refuse_layers_over(self.budget.memory, self.dtype)
         self.loader = Loader(layout, decoder_for(self.device, self.dtype, stack_weights), self.budget.ahead_bytes)
         self.workspace = Workspace(self.device, self.budget.state_bytes)
         self.stepper = Stepper(self.model, self.places.experts, self.device, self.workspace)

@@ -65,8 +65,8 @@ class Order(NamedTuple):
         else:  # Such as the multipliers of a hash, which float32 can't hold.
             parts = [slab.raw(self.read) for slab in slabs]
         values = np.concatenate(parts) if parts else np.zeros(0, np.float32)
-        sent = torch.from_numpy(values).reshape(stored_shape(tensor)).to(self.site.device)
-        return lambda: sent
+        on_host = torch.from_numpy(values).reshape(stored_shape(tensor))
+        return lambda: on_host.to(self.site.device)
 
 
 class Variant(Hashable, Protocol):

@@ -19,8 +19,10 @@ CALIBRATION = Path(__file__).with_name("calibration.jsonl")
 EVALUATION = Path(__file__).with_name("evaluation.jsonl")
 BUILT_IN = "built-in"  # The name of either.
 _SHORT_SENTENCE = 30  # Characters. Unrelated texts share such ones by accident.
-_IN_A_DATASET = re.compile(r"hf://?datasets/(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
-_BESIDE_A_DATASET = ("readme.md", "dataset_info.json", "dataset_infos.json", "state.json")
+_IN_A_DATASET = re.compile(
+    r"hf://?datasets/(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?/(?P<file>.+)"
+)
+_BESIDE_A_DATASET = ("readme.md", "dataset_info.json", "dataset_infos.json", "metadata.json", "state.json")
 
 
 class Corpus(NamedTuple):

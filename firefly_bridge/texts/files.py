@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from orcasaq.documents import parse_json
 from orcasaq.errors import OrcaError, some
 
-from .samples import CHAT_KEYS, KEYS, Sample, parse_sample, plain
+from .samples import KEYS, Sample, parse_sample, plain
 
 MAX_FILE_BYTES = 100_000_000
 MAX_PARQUET_BYTES = 2_000_000_000  # Only its first MAX_FILE_BYTES of text are read.
@@ -35,12 +36,16 @@ def read_file(path: Path) -> Contents:
     refuse_too_large(path, suffix, path.stat().st_size)
     if suffix == ".parquet":
         return Contents(list(_parquet_samples(path)))
+    if suffix in (".gz", ".zst", ".zip", ".xz", ".bz2"):
+        raise OrcaError(f"{path} is compressed: unpack it first")
     text = _read_utf8(path)
     if suffix in (".jsonl", ".ndjson"):
         return Contents(list(_line_samples(text, path)))
     if suffix in (".csv", ".tsv"):
         return Contents(list(_table_samples(text, path)))
     if suffix == ".json":
+        if _is_json_lines(text):  # As `datasets` saves a .json.
+            return Contents(list(_line_samples(text, path)))
         return _json_contents(parse_json(text, path, (dict, list)), path)
     return Contents([text.strip()])
 
@@ -53,6 +58,10 @@ def _read_utf8(path: Path) -> str:
     if "\0" in text:
         raise OrcaError(f"{path} is not UTF-8 text (it holds NUL bytes): save it as UTF-8")
     return text
+
+
+def _is_json_lines(text: str) -> bool:
+    return bool(re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text))
 
 
 def _line_samples(text: str, path: Path) -> Iterator[Sample]:
@@ -79,25 +88,30 @@ def _json_contents(document: dict[str, Any] | list[Any], path: Path) -> Contents
 
 def _table_samples(text: str, path: Path) -> Iterator[Sample]:
     """Spreadsheets separate cells with commas, semicolons or tabs. The first line names the columns."""
-    text = text.lstrip()
+    text = text.lstrip("\n")
     heading = text.partition("\n")[0]
     separator = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=heading.count)
     csv.field_size_limit(MAX_FILE_BYTES)
-    rows = csv.DictReader(io.StringIO(text), delimiter=separator, strict=separator != "\t")
+    rows = csv.DictReader(io.StringIO(text), delimiter=separator, strict=True)
+    if separator == "\t" and not _has_sound_quotes(text):  # Tabs need none, and many writers use none.
+        rows = csv.DictReader(io.StringIO(text), delimiter=separator, quoting=csv.QUOTE_NONE)
     try:
         columns = _wanted_columns(list(rows.fieldnames or ()), path)
         for row in rows:
             place = f"{path}, line {rows.line_num}"
             if any(row.get(None) or ()):
                 raise OrcaError(f"{place} has more cells than the heading: put quotes around a text with {separator!r}")
-            yield parse_sample({column: _cell(column, row[column], place) for column in columns}, place)
+            yield parse_sample({column: row[column] for column in columns}, place)
     except csv.Error as error:
         raise OrcaError(f"{path}, line {rows.line_num}: not valid CSV: {error}") from error
 
 
-def _cell(column: str, value: str | None, place: str) -> Any:
-    is_chat = column.strip().lower() in CHAT_KEYS
-    return parse_json(value, place, list) if is_chat and value else value or None
+def _has_sound_quotes(text: str) -> bool:
+    try:
+        list(csv.reader(io.StringIO(text), delimiter="\t", strict=True))
+    except csv.Error:
+        return False
+    return True
 
 
 def _parquet_samples(path: Path) -> Iterator[Sample]:
@@ -124,7 +138,7 @@ def _parquet_samples(path: Path) -> Iterator[Sample]:
 def _wanted_columns(names: list[str], path: Path) -> list[str]:
     wanted = [name for name in names if name.strip().lower() in KEYS]
     with suppress(OrcaError):
-        parse_sample({name: [] for name in wanted}, "")
+        parse_sample({name: [{"role": "user"}] for name in wanted}, "")
         return wanted
     raise OrcaError(
         f"{path} has the columns {some(map(repr, names), 6) or '(none)'}. "

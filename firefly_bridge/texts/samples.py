@@ -2,24 +2,29 @@
 
 import json
 import re
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from orcasaq.documents import parse_json
 from orcasaq.errors import OrcaError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ANY_DAY = datetime(2025, 1, 1)  # Some templates print the date, and results must not change at midnight.
 _TEXT_KEYS = ("text", "content")
-CHAT_KEYS = ("messages", "conversations", "conversation")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
 _EXCHANGE_KEYS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("user", "assistant"),
     ("question", "answer"),
+    ("question", "response"),
     ("instruction", "output"),
     ("instruction", "response"),
+    ("input", "output"),
 )
-KEYS = {*_TEXT_KEYS, *CHAT_KEYS, "system", "input", *(key for pair in _EXCHANGE_KEYS for key in pair)}
+KEYS = {*_TEXT_KEYS, *_CHAT_KEYS, "system", "context", *(key for pair in _EXCHANGE_KEYS for key in pair)}
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -40,9 +45,12 @@ class Chat(NamedTuple):
         """As the model sees it. A base model has no template, and gets the messages one after another."""
         if not tokenizer.chat_template:
             return plain(self)
-        messages = [message._asdict() for message in self.messages]
+        # A tool's result goes in as the user's, as its call goes in as text.
+        messages = [{"role": role.replace("tool", "user"), "content": content} for role, content in self.messages]
         try:
-            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=for_reply)
+            return tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=for_reply, strftime_now=_ANY_DAY.strftime
+            )
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message.role for message in self.messages[:6])
             raise OrcaError(f"the model's chat template refuses a chat that begins {roles}: {error}") from error
@@ -57,7 +65,7 @@ def plain(sample: Sample) -> str:
 
 
 def parse_sample(item: Any, place: str) -> Sample:
-    sample = _from_record(item) if isinstance(item, dict) else item
+    sample = _from_record(item, place) if isinstance(item, dict) else item
     if isinstance(sample, list):
         sample = Chat(tuple(_message(message, place) for message in sample))
     if not isinstance(sample, str | Chat):
@@ -69,23 +77,27 @@ def parse_sample(item: Any, place: str) -> Sample:
     return sample
 
 
-def _from_record(record: dict[str, Any]) -> Any:
+def _from_record(record: dict[str, Any], place: str) -> Any:
     """Its text, its messages, or None. Messages come first: a text beside them has another model's template."""
-    fields = {str(key).strip().lower(): value for key, value in record.items() if value is not None}
+    fields = {str(key).strip().lower(): value for key, value in record.items()}
     opening = _as_messages(fields.get("system"), "system")
-    for key in CHAT_KEYS:
-        if isinstance(fields.get(key), list):
-            return opening + fields[key]
+    for key in _CHAT_KEYS:
+        messages = fields.get(key)
+        if isinstance(messages, str) and messages:  # As tables hold them.
+            messages = parse_json(messages, place, list)
+        if isinstance(messages, list):
+            return opening + messages
     for asked, answered in _EXCHANGE_KEYS:
-        if asked in fields and answered in fields:
+        if asked in fields and answered in fields and (fields[asked] or fields[answered]):
             question = fields[asked]
-            if asked == "instruction" and fields.get("input"):
-                question = f"{question}\n\n{fields['input']}"
+            if asked == "instruction" and (material := fields.get("input") or fields.get("context")):
+                question = f"{question}\n\n{material}"
             return opening + _as_messages(question, "user") + _as_messages(fields[answered], "assistant")
     for key in _TEXT_KEYS:
-        if key in fields:
+        if fields.get(key) is not None:
             return fields[key]
-    return "" if record and not fields else None
+    is_blank = not KEYS.isdisjoint(fields) and not any(fields.get(key) for key in KEYS)
+    return "" if is_blank else None
 
 
 def _as_messages(value: Any, role: str) -> list[Any]:
@@ -101,9 +113,11 @@ def _message(item: Any, place: str) -> Message:
     role = item.get("role") or item.get("from")
     if str(role).lower() not in _ROLES:
         raise OrcaError(f"{place}: a message's role is {role!r}, and not system, user, assistant or tool")
-    content = item.get("content") or item.get("value") or ""
+    content = item.get("content") or item.get("value") or item.get("text") or item.get("parts") or ""
     if isinstance(content, list):  # Its images are left out.
         content = "\n".join(str(part["text"]) for part in content if isinstance(part, dict) and part.get("text"))
+    if reasoning := item.get("reasoning_content") or item.get("thinking"):
+        content = f"{reasoning}\n{content}"
     if calls := item.get("tool_calls"):  # Templates disagree on their form, so they go in as text.
         content = f"{content}\n{json.dumps(calls, ensure_ascii=False, default=str)}".strip()
     return Message(_ROLES[str(role).lower()], str(content))

@@ -1,6 +1,7 @@
 """Cutting a corpus into windows of tokens, taken from all over it."""
 
 import math
+import random
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -11,9 +12,11 @@ from .corpus import BUILT_IN, Corpus
 from .files import MAX_WINDOW
 from .samples import Chat
 
-# Long samples are cut up, so that only what is used gets tokenized. A passage still fills several windows.
+# Long samples are cut up, so that only what is used gets tokenized.
 _PASSAGE_CHARACTERS = 20_000
-_PASSAGE_CHARACTERS_A_TOKEN = 20
+_CHARACTERS_A_TOKEN = 8  # With a margin, so that a passage fills its window.
+_MANY_TOKENS = 32768  # Beyond this, passages are no longer than a window needs.
+_LONG_WINDOW = 1024  # Few samples fill a longer one, so they are joined.
 
 Ids = list[int]
 
@@ -34,11 +37,12 @@ def cut_windows(corpus: Corpus, tokenizer: Any, length: int, max_tokens: int) ->
     opening = _opening(tokenizer)
     longest = min(length, corpus.max_length or length)
     room = max(1, longest - len(opening))
-    passages = _tokenize_enough(corpus, tokenizer, room, max_tokens)
+    passages = _pieces_of_enough(corpus, tokenizer, room, max_tokens)
+    pieces = _joined(passages, room, tokenizer.eos_token_id) if room > _LONG_WINDOW else _in_turns(passages)
 
     windows = []
     tokens_left = max_tokens
-    for piece in _in_turns(passages, room):
+    for piece in pieces:
         ids = (opening + piece)[:tokens_left]
         if len(ids) > 1:  # One token alone predicts nothing.
             windows.append(Window(ids))
@@ -54,24 +58,34 @@ def _opening(tokenizer: Any) -> Ids:
     return first if first == [tokenizer.bos_token_id] else []
 
 
-def _tokenize_enough(corpus: Corpus, tokenizer: Any, room: int, max_tokens: int) -> list[Ids]:
-    """A passage for each window that is wanted, spread evenly, and then others if those fall short."""
-    passages = _passages(corpus, max(_PASSAGE_CHARACTERS, _PASSAGE_CHARACTERS_A_TOKEN * room))
+def _pieces_of_enough(corpus: Corpus, tokenizer: Any, room: int, max_tokens: int) -> list[list[Ids]]:
+    """A passage for each window that is wanted, and then others if those fall short. Each is cut into pieces."""
+    characters = _CHARACTERS_A_TOKEN * room
+    passages = _passages(corpus, characters if max_tokens > _MANY_TOKENS else max(characters, _PASSAGE_CHARACTERS))
     wanted = min(len(passages), math.ceil(max_tokens / room))
-    spread = []
-    if corpus.name != BUILT_IN:  # Those are mixed already.
-        spread = [number * len(passages) // wanted for number in range(wanted)]
-    order = dict.fromkeys([*spread, *range(len(passages))])
-
-    tokenized: list[Ids] = []
+    is_mixed = corpus.name == BUILT_IN
+    in_chats: set[tuple[int, ...]] = set()
+    by_passage: list[list[Ids]] = []
     tokens = 0
-    for number in order:
-        if len(tokenized) >= wanted and tokens >= max_tokens:
+    for number in range(len(passages)) if is_mixed else _from_all_over(len(passages), wanted):
+        if len(by_passage) >= wanted and tokens >= max_tokens:
             break
         ids = _tokenize(passages[number], tokenizer)
-        tokenized.append(ids)
-        tokens += len(ids)
-    return tokenized
+        pieces = [ids[start : start + room] for start in range(0, len(ids), room)]
+        if isinstance(passages[number], Chat):  # Or a system prompt that they share would be all that is seen.
+            pieces = [piece for piece in pieces if tuple(piece) not in in_chats]
+            in_chats.update(map(tuple, pieces))
+        by_passage.append(pieces)
+        tokens += sum(map(len, pieces))
+    return by_passage
+
+
+def _from_all_over(count: int, wanted: int) -> list[int]:
+    """Every number under `count`: `wanted` of them evenly spread, and then the rest shuffled."""
+    spread = [number * count // wanted for number in range(wanted)]
+    rest = sorted(set(range(count)).difference(spread))
+    random.Random(0).shuffle(rest)
+    return spread + rest
 
 
 def _passages(corpus: Corpus, characters: int) -> list[str | Chat]:
@@ -92,10 +106,21 @@ def _tokenize(passage: str | Chat, tokenizer: Any) -> Ids:
     return ids[1:] if ids[:1] == _opening(tokenizer) else ids
 
 
-def _in_turns(passages: list[Ids], room: int) -> Iterator[Ids]:
-    """The first `room` tokens of every passage, then the next of every passage that has more, and so on."""
-    by_passage = []
-    for ids in passages:
-        by_passage.append([ids[start : start + room] for start in range(0, len(ids), room)])
-    for turn in zip_longest(*by_passage):
+def _in_turns(passages: list[list[Ids]]) -> Iterator[Ids]:
+    """The first piece of every passage, then the next of every passage that has more, and so on."""
+    for turn in zip_longest(*passages):
         yield from filter(None, turn)
+
+
+def _joined(passages: list[list[Ids]], room: int, separator: int | None) -> Iterator[Ids]:
+    """Full windows. A short piece is followed by the next, after the token that ends a text."""
+    short: Ids = []
+    for piece in _in_turns(passages):
+        if len(piece) == room:
+            yield piece
+            continue
+        short += piece if separator is None else [*piece, separator]
+        if len(short) >= room:
+            yield short[:room]
+            short = short[room:]
+    yield short

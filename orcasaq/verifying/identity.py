@@ -47,6 +47,10 @@ class SourceIdentity:
         """For `has_weights_of` to know it again. A streamed source is known by its commit, and isn't read."""
         return record_source(self._source, None if self._source.streamed_revision else self.checksum)
 
+    def refuse_damage(self) -> None:
+        """It shows while the checksum is made."""
+        self.record()
+
     def has_weights_of(self, record: SourceRecord) -> bool:
         if record.fingerprint != self._source.fingerprint:
             return False
@@ -64,7 +68,7 @@ class SourceIdentity:
         if record.checksum or record.fingerprint != self._source.fingerprint or self._is_streamed_as(record):
             return self.has_weights_of(record)
         # A manifest of format 1 has no checksum, so the build's own tensors must tell. Both may hold the same damage.
-        self.record()
+        self.refuse_damage()
         return compare_with_source(build, self._layout).ok
 
     def _is_streamed_as(self, record: SourceRecord) -> bool:
