@@ -12,6 +12,7 @@ import tiny
 from helpers import contents, convert
 
 from tools.sweep import line_replica
+from tools.synthetic import write_release
 
 SHA = "c0ffee" + "0" * 34
 
@@ -41,6 +42,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(fault)
         sent = body[: len(body) // 2] if fault else body
         hub.served[name] += len(sent)
+        hub.large_ranges += len(sent) > 20_000
         promised = len(body if fault == "cut" else sent)
         self.reply(
             206,
@@ -67,6 +69,7 @@ def hub(release, tmp_path):
     tiny.reshard(release)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.faults, server.served = release, [], Counter()
+        server.large_ranges = 0
         server.signed = []  # If set, shards redirect to a signed URL, which answers with these codes.
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -145,3 +148,14 @@ def test_a_finished_job_is_known_by_its_commit_and_not_downloaded_again(hub, rel
     assert first < 1.2 * sum(map(len, contents(release).values()))
     cli("convert", "acme/tiny", "-o", out, "--no-runtime-check", env=hub.env)
     assert sum(hub.served.values()) < 1.2 * first
+
+
+def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, tmp_path, cli):
+    hub.folder = tmp_path / "wide"
+    write_release(hub.folder, 2, 64, hidden=256, inner=256)
+    tiny.save_tokenizer(hub.folder)
+    tiny.edit_config(hub.folder, tie_word_embeddings=False)
+    cli("audit", "acme/tiny", "-o", out, "--max-tokens", 64, "--device", "cpu", env=hub.env)
+    shards = list(hub.folder.glob("*.safetensors"))
+    assert sum(hub.served[shard.name] for shard in shards) < 2.2 * sum(shard.stat().st_size for shard in shards)
+    assert hub.large_ranges <= 2 * 8  # The release has 384 matrices of experts.

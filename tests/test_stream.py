@@ -39,7 +39,7 @@ from orcasaq.source.encodings.weight import Hints
 from orcasaq.source.folder import Folder
 from orcasaq.source.slabs import Slab
 from tools.sweep.measures import logit_error
-from tools.sweep.replicas import line_replica
+from tools.sweep.replicas import architecture_replica, line_replica
 from tools.synthetic import write_release
 
 BATCHES = make_batches([Window(IDS[0].tolist())])
@@ -106,6 +106,7 @@ def synthetic(folder, experts):
         "minimax_m3_vl-mxfp8",  # The shared expert is stacked with the rest.
         "qwen4_exp-bf16",  # Lookup tables, and 64-bit integers.
         "kimi_k25-int4",
+        "inkling2-nvfp4",  # A norm inside the embedding.
     ],
 )
 def test_each_form_of_experts_agrees_with_transformers_and_with_its_build(replicas, out, as_on_a_gpu, budget, line):
@@ -290,6 +291,11 @@ def test_a_model_that_doesnt_fit_is_streamed_for_each_call_of_a_metric(releases,
         for _ in range(2):
             np.testing.assert_allclose(model(torch.from_numpy(IDS)).logits, expected, atol=1e-4)
         assert not runner.layers[0].self_attn.o_proj.weight.any()
+
+
+def test_a_model_that_loops_over_its_layers_is_refused(replicas):
+    with pytest.raises(OrcaError, match="repeats layers, or keeps their outputs"):
+        logits_of(Runner.open(architecture_replica("inkling2_loop", replicas).source, "cpu"), [{}])
 
 
 def test_a_layer_that_cant_fit_is_refused_before_it_is_read(releases, budget):

@@ -143,6 +143,8 @@ class Runner:
             for layer in places.layers:
                 if layer.number >= first_layer:
                     yield from self._run_layer(layer, trials, branches, deliveries, watch)
+                    if layer.number == 0:
+                        self.stepper.refuse_unless_chained(branches[0].states[0], trials[branches[0].trial].batches[0])
                     if bookmark:
                         bookmark.save_if_due(layer.number + 1, branches)
                 tick()
@@ -167,11 +169,12 @@ class Runner:
 
     def _embed(self, trials: Sequence[Trial], branches: list[Branch]) -> None:
         """Each state keeps the embedding's output, so the table itself can go."""
-        groups = split(branches, trials, [self.places.embedding])
+        sites = [self.places.embedding, *self.places.always]  # Inkling's embedding holds a norm.
+        groups = split(branches, trials, sites)
         branches[:] = [branch for alike in groups for branch in alike]
         for branch in branches:
             candidates, batches = trials[branch.trial]
-            self._holdings.install([self.places.embedding], candidates[branch.candidates[0]])
+            self._holdings.install(sites, candidates[branch.candidates[0]])
             outputs = (self.model.get_input_embeddings()(batch.ids.to(self.device)) for batch in batches)
             branch.states = [State(embedded=self.workspace.park(output)) for output in outputs]
 

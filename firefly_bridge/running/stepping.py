@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from orcasaq.errors import OrcaError
 
@@ -91,6 +91,35 @@ class Stepper:
     def finish(self, state: State, batch: Batch, logits: bool) -> tuple[Tensor, Any]:
         """From the last layer's state: the final norm's output and, if asked for, the logits."""
         state = self._workspace.fetch(state)
+        self.in_place_of_layers = lambda *_, **__: state.output
+        return self._run_head(state, batch, logits)
+
+    def refuse_unless_chained(self, state: State, batch: Batch) -> None:
+        """A state holds one layer's output, so each layer must run once, on nothing older than the one before it.
+
+        All but the last two answer with NaN here, and none of that may reach the last layer or the head.
+        """
+        state = self._workspace.fetch(state)
+        poisoned = tree_map_only(Tensor, _as_nan, state.output)
+        depth = len(self._layers)
+        called = []
+        last_inputs: list[Any] = []
+
+        def answer(number: int, *args: Any, **kwargs: Any) -> Any:
+            called.append(number)
+            last_inputs[:] = tree_leaves((args, kwargs))
+            return poisoned if number < depth - 2 else state.output
+
+        self.in_place_of_layers = answer
+        head_input, _ = self._run_head(state, batch, logits=False)
+        is_reached = _has_nan([head_input, *last_inputs]) and not _has_nan(tree_leaves(state.output))
+        if is_reached or called != list(range(depth)):
+            raise OrcaError(
+                f"transformers' {self._model.config.model_type} repeats layers, or keeps their outputs for later ones, "
+                "so it can't be run a layer at a time"
+            )
+
+    def _run_head(self, state: State, batch: Batch, logits: bool) -> tuple[Tensor, Any]:
         head_inputs = []
 
         def before_head(_: Any, inputs: tuple[Tensor]) -> None:
@@ -98,7 +127,6 @@ class Stepper:
             if not logits:
                 raise _Stop
 
-        self.in_place_of_layers = lambda *_, **__: state.output
         with (
             self._model.get_output_embeddings().register_forward_pre_hook(before_head),
             _answering(self._model.get_input_embeddings(), state.embedded),
@@ -156,6 +184,14 @@ def _with_short_chunks(layer: nn.Module) -> Callable[..., Any]:
             setattr(code, _DELTA_ATTENTION, attend)
 
     return run
+
+
+def _as_nan(tensor: Tensor) -> Tensor:
+    return tensor * torch.nan if tensor.is_floating_point() else tensor
+
+
+def _has_nan(values: list[Any]) -> bool:
+    return any(value.isnan().any() for value in values if isinstance(value, Tensor))
 
 
 def _mixers_in(module: nn.Module) -> Iterator[nn.Module]:

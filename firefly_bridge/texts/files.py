@@ -92,7 +92,7 @@ def _table_samples(text: str, path: Path) -> Iterator[Sample]:
     heading = text.partition("\n")[0]
     separator = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=heading.count)
     csv.field_size_limit(MAX_FILE_BYTES)
-    rows = csv.DictReader(io.StringIO(text), delimiter=separator, strict=True)
+    rows = csv.DictReader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=True)
     if separator == "\t" and not _has_sound_quotes(text):  # Tabs need none, and many writers use none.
         rows = csv.DictReader(io.StringIO(text), delimiter=separator, quoting=csv.QUOTE_NONE)
     try:
