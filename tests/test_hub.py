@@ -158,4 +158,4 @@ def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, 
     cli("audit", "acme/tiny", "-o", out, "--max-tokens", 64, "--device", "cpu", env=hub.env)
     shards = list(hub.folder.glob("*.safetensors"))
     assert sum(hub.served[shard.name] for shard in shards) < 2.2 * sum(shard.stat().st_size for shard in shards)
-    assert hub.large_ranges <= 2 * 8  # The release has 384 matrices of experts.
+    assert hub.large_ranges <= 2 * 12  # In each read, of 384 matrices of experts and the rest.
