@@ -184,7 +184,7 @@ class Mlx:
         return self.exact_bytes(site)
 
     def _action(self, dtype: str) -> Quantize:
-        return Quantize(self.quant, self.rounding.at(self.quant.bits), dtype)
+        return Quantize(self.quant, self.rounding, dtype)
 
 
 def parse_scheme(name: str, group_size: int | None = None, rounding: str = "search") -> Scheme:

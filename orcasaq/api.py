@@ -184,6 +184,8 @@ def convert(
 
             calibrator = FeedbackCalibrator(planned.layout, calib, device, max_tokens, window)
             planned = planned.calibrating(calibrator.tensors)
+            if progress and calibrator.note:
+                tell(calibrator.note)
         workers: Workers = Threads(threads or threads_to_read(planned.layout.source.store))
         if scheduler:
             from .converting.cluster import Cluster

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 _PACKAGES_BY_EXTRA = {
     "cluster": ("distributed",),
-    "audit": ("torch", "torchao", "transformers", "safetensors", "scipy", "matplotlib", "jinja2", "pyarrow"),
+    "audit": ("torch", "torchao", "transformers", "safetensors", "matplotlib", "jinja2", "pyarrow"),
 }
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

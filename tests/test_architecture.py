@@ -59,7 +59,7 @@ def test_init_files_hold_no_logic(path):
 def test_importing_starts_no_thread_and_sets_no_variable():
     modules = [module_name(path) for path in SOURCES if path.name not in ("__main__.py", "__init__.py")]
     run(f"""
-import distributed, importlib, os, threading, torch, transformers.modeling_utils, scipy.optimize
+import distributed, importlib, os, threading, torch, transformers.modeling_utils
 before = dict(os.environ), threading.active_count()
 for module in {modules}:
     importlib.import_module(module)
@@ -75,10 +75,10 @@ def test_the_kernel_cache_follows_every_kernel_file(tmp_path):
     code = """
 import numpy as np
 from orcasaq.formats.quant import Quant
-from orcasaq.rounding.kernels.matrices import pack
-print(pack(np.ones((1, 32)), Quant(8, 32))[0, 0])
+from orcasaq.rounding.kernels.matrices import Packed, dequantize
+print(int(dequantize(Packed(np.full((1, 8), 1), np.ones((1, 1)), np.zeros((1, 1))), Quant(8, 32))[0, 0]))
 """
-    assert int(run(code, tmp_path)) == 0x01010101
+    assert int(run(code, tmp_path)) == 1
     tiles = tmp_path / "orcasaq/rounding/kernels/tiles.py"
-    tiles.write_text(tiles.read_text().replace("rint(position)", "rint(position + 1.0)"))
-    assert int(run(code, tmp_path)) == 0x02020202
+    tiles.write_text(tiles.read_text().replace("cast(code & code_mask)", "cast(code & code_mask) + 1.0"))
+    assert int(run(code, tmp_path)) == 2

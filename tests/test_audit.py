@@ -324,8 +324,8 @@ def test_a_base_2_audit_measures_what_the_build_does(tmp_path, out, cli):
     )
     assert "Warning" not in result.stdout + result.stderr
     report = read_report(out).model_dump()
-    assert report["rounding"] == "nearest" and "nearest rounding" in (out / "report.html").read_text()
-    assert {(row["bits"], row["rounding"]) for row in report["frontier"]} == {(2, "nearest")}
+    assert report["rounding"] == "search" and "search rounding" in (out / "report.html").read_text()
+    assert {(row["bits"], row["rounding"]) for row in report["frontier"]} == {(2, "search")}
 
     built = {}
     for bits in (2, 3):

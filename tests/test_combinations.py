@@ -64,9 +64,10 @@ def test_every_build_verifies_against_its_source_and_runs(
     source = make_source(releases, family, encoding, tmp_path / "source")
     rules = POLICIES[policy]
     summary = convert(source, out, bits, write_policy(tmp_path, *rules) if rules else policy, rounding)
-    for result, build in zip(orcasaq.verify(out, source), summary["builds"], strict=True):
-        recorded = "nearest" if (rounding, build["bits"]) == ("search", 2) else rounding
-        assert read_manifest(result.build).rounding == recorded
+    results = orcasaq.verify(out, source)
+    assert len(results) == len(summary["builds"])
+    for result in results:
+        assert read_manifest(result.build).rounding == rounding
         assert all(value.any() for name, value in mlx_tensors(result.build).items() if name.endswith(".scales"))
     logits = mlx_logits(result.build)
     assert np.isfinite(logits).all() and logits.std() > 0.1

@@ -10,7 +10,7 @@ import zlib
 
 import pytest
 import tiny
-from helpers import contents, convert, count_writes, mlx_logits, mlx_tensors, peak_megabytes, write_policy
+from helpers import contents, convert, count_writes, mlx_logits, peak_megabytes
 
 import orcasaq
 from orcasaq import OrcaError
@@ -200,14 +200,6 @@ def test_memory_doesnt_grow_with_the_expert_count(release, tmp_path):
     assert peaks[1] < min(peaks[0] + 30, 1000)
 
 
-def test_search_leaves_a_2_bit_build_as_nearest_makes_it(release, tmp_path):
-    found = {}
-    for rounding in ("search", "nearest"):
-        convert(release, tmp_path / rounding, "3,2", rounding=rounding)
-        found[rounding] = [(tmp_path / rounding / f"{bits}bit/model.safetensors").read_bytes() for bits in (3, 2)]
-    assert [ours == theirs for ours, theirs in zip(*found.values())] == [False, True]
-
-
 def test_a_slab_is_decoded_once_for_all_widths_and_roundings(release, tmp_path, monkeypatch):
     from orcasaq.rounding.kernels import loops
 
@@ -217,12 +209,3 @@ def test_a_slab_is_decoded_once_for_all_widths_and_roundings(release, tmp_path, 
     for_one = len(calls)
     convert(release, tmp_path / "four", "6,2,4,3")
     assert len(calls) == 2 * for_one
-
-
-def test_a_2_bit_matrix_in_a_wider_build_is_not_searched(release, tmp_path):
-    policy = write_policy(tmp_path, {"role": "routed", "projection": "up", "bits": 2})
-    for rounding in ("search", "nearest"):
-        convert(release, tmp_path / rounding, 4, policy, rounding)
-    searched, nearest = mlx_tensors(tmp_path / "search"), mlx_tensors(tmp_path / "nearest")
-    same = [name for name in searched if name.endswith(".scales") and (searched[name] == nearest[name]).all()]
-    assert same == ["model.layers.1.mlp.switch_mlp.up_proj.scales"]

@@ -18,7 +18,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60)
 def quantize(matrix, quants, importance=None):
     rounding = Rounding.NEAREST if importance is None else Rounding.SEARCH
     dtype = "F16" if matrix.dtype == "F16" else "BF16"
-    actions = [Quantize(quant, rounding.at(quant.bits), dtype) for quant in quants]
+    actions = [Quantize(quant, rounding, dtype) for quant in quants]
     return kernels.quantize(matrix, actions, importance)
 
 
@@ -90,30 +90,49 @@ def test_decode_matches_torch_for_any_shape_block_and_order(rows, columns, block
 
 @seeded
 @given(st.integers(1, 40), st.integers(1, 9), st.sampled_from(WIDTHS), st.integers(0, 99))
-def test_packed_codes_come_back_from_mlx_and_from_our_reader(rows, groups, width, seed):
-    codes = np.random.default_rng(seed).integers(0, 1 << width.bits, (rows, groups * width.group_size))
-    packed = Packed(
-        kernels.pack(codes, width),
-        np.full((rows, groups), 2, np.float32),
-        np.ones((rows, groups), np.float32),
-    )
-    assert np.array_equal(mx.dequantize(*map(mx.array, packed), width.group_size, width.bits), 2 * codes + 1)
-    assert np.array_equal(kernels.dequantize(packed, width), 2 * codes + 1)
+def test_any_codes_are_unpacked_as_mlx_unpacks_them(rows, groups, width, seed):
+    words = np.random.default_rng(seed).integers(0, 1 << 32, (rows, width.words(groups * width.group_size)), np.uint32)
+    packed = Packed(words, np.full((rows, groups), 2, np.float32), np.ones((rows, groups), np.float32))
+    expected = mx.dequantize(*map(mx.array, packed), width.group_size, width.bits)
+    assert np.array_equal(kernels.dequantize(packed, width), expected)
 
 
-def test_search_never_has_more_weighted_error_than_nearest():
+def restored(values, width, importance=None):
+    return kernels.dequantize(quantize(encoded(values), [width], importance)[0], width)
+
+
+def test_search_has_less_weighted_error_than_nearest():
     values = awkward_matrix(torch.bfloat16)
     importance = np.random.default_rng(0).lognormal(0, 1.5, 384).astype(np.float32)
     for width in WIDTHS:
-        errors = []
-        for weighting in (None, importance):
-            restored = kernels.dequantize(quantize(encoded(values), [width], weighting)[0], width)
-            errors.append(((restored - values.double().numpy()) ** 2 * importance).sum(1))
-        assert (errors[1] <= errors[0] * 1.001).all(), width
-        if width.bits == 2:
-            assert np.array_equal(*errors)
-        else:
-            assert np.median(errors[1][8:20] / errors[0][8:20]) < 0.9, width
+        nearest, search = (
+            ((restored(values, width, weighting) - values.double().numpy()) ** 2 * importance).sum(1)
+            for weighting in (None, importance)
+        )
+        assert (search <= nearest * 1.001)[1:].all(), width  # Row 0 is finer than any step.
+        assert np.median(search[8:20] / nearest[8:20]) < 0.9, width
+
+
+@pytest.mark.parametrize("bits", [2, 3])
+def test_a_narrow_search_doesnt_shrink_the_weights(bits):
+    values = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    exact = values.float().numpy()
+    gain = (restored(values, Quant(bits, 64), np.ones(1024)) * exact).sum() / (exact * exact).sum()
+    assert gain == pytest.approx(1, abs=0.002)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_search_keeps_a_column_of_tiny_weights_as_well_as_nearest_does(bits):
+    """Such a column takes a massive activation, in SmolLM's layer 11 for one."""
+    values = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
+    values[:, 70] *= 0.05
+    values[3, 70] = 30
+    values = values.bfloat16()
+    nearest, search = (
+        np.median(abs(restored(values, Quant(bits, 64), weighting) - values.float().numpy())[:, 70])
+        for weighting in (None, np.ones(128))
+    )
+    assert search < nearest
 
 
 def test_values_that_overflow_once_scaled_are_refused():

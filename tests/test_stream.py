@@ -15,6 +15,7 @@ from mlx.utils import tree_flatten
 from test_packed_sources import ENCODINGS, SETTINGS
 from torch.overrides import TorchFunctionMode
 
+import orcasaq
 from firefly_bridge import audit, evaluate
 from firefly_bridge.evaluation import built_candidate
 from firefly_bridge.running import runner as runner_module
@@ -24,6 +25,7 @@ from firefly_bridge.running.decoding import KernelDecoder, Piece, TorchDecoder
 from firefly_bridge.running.loading import Loader
 from firefly_bridge.running.measure import measure
 from firefly_bridge.running.runner import Runner
+from firefly_bridge.running.tables import Shard
 from firefly_bridge.running.variants import planned_candidate
 from firefly_bridge.running.whole import whole_model
 from firefly_bridge.texts import Window, make_batches
@@ -247,7 +249,7 @@ def test_calibration_takes_any_amount_of_text_within_its_budget(releases, tmp_pa
     start = Runner.__init__
     monkeypatch.setattr(Runner, "__init__", lambda self, *rest: runners.append(self) or start(self, *rest))
     monkeypatch.setattr(Loader, "load", lambda *each: held.append(runners[-1].workspace.held_bytes) or load(*each))
-    options = {"rounding": "calibrated", "max_tokens": 40_000, "window": 100, "device": "cpu"}
+    options = {"rounding": "calibrated", "max_tokens": 60_000, "window": 100, "device": "cpu"}
     convert(releases("qwen3_moe"), tmp_path / "roomy", **options)
     assert max(held) > 20_000_000
     held.clear()
@@ -255,7 +257,7 @@ def test_calibration_takes_any_amount_of_text_within_its_budget(releases, tmp_pa
     convert(releases("qwen3_moe"), out, **options)
     assert max(held) <= 2_000_000
     assert contents(out) == contents(tmp_path / "roomy")
-    assert BuildReader(out).manifest.calibration.tokens == 40_000
+    assert BuildReader(out).manifest.calibration.tokens == 60_000
 
 
 def test_a_build_that_mlx_vlm_saved_is_measured_as_mlx_vlm_runs_it(releases, out):
@@ -293,9 +295,36 @@ def test_a_model_that_doesnt_fit_is_streamed_for_each_call_of_a_metric(releases,
         assert not runner.layers[0].self_attn.o_proj.weight.any()
 
 
-def test_a_model_that_loops_over_its_layers_is_refused(replicas):
+def test_a_model_that_loops_over_its_layers_is_run_and_calibrated(replicas, out, budget):
+    replica = architecture_replica("inkling2_loop", replicas)
+    budget(state_bytes=50_000)
+    convert(replica.source, out, 8, rounding="calibrated", max_tokens=256, device="cpu")
+    runner = Runner.open(replica.source, "cpu")
+    assert len(runner.places.turns) > len(runner.layers)
+    assert logit_error(logits_of(runner, [{}])[0], replica.logits) < 1e-4
+    assert [each.layer for each in BuildReader(out).manifest.coverage] == sorted(runner.places.experts)
+    orcasaq.verify(out, replica.source)
+
+
+def test_a_model_that_is_not_known_to_loop_is_refused(replicas, monkeypatch):
+    monkeypatch.setattr("firefly_bridge.running.stepping.is_looped", lambda _: False)
     with pytest.raises(OrcaError, match="repeats layers, or keeps their outputs"):
         logits_of(Runner.open(architecture_replica("inkling2_loop", replicas).source, "cpu"), [{}])
+
+
+def test_a_lookup_table_is_decoded_a_shard_at_a_time(replicas, monkeypatch):
+    replica = line_replica("qwen4_exp-fp8", replicas)
+    runner = Runner.open(replica.source, "cpu")
+    (layer,) = [layer for layer in runner.places.layers if layer.shards]
+    rows = []
+    rows_among = Shard.rows_among
+    monkeypatch.setattr(Shard, "rows_among", lambda *each: rows.append(len(each[2])) or rows_among(*each))
+    (streamed,) = logits_of(runner, [{}])
+    assert len(rows) > 1 and sum(rows) == layer.table.module.num_embeddings
+    assert not layer.table.module.weight.numel()
+    assert logit_error(streamed, replica.logits) < 5e-3
+    with whole_model(runner, {}) as model:
+        np.testing.assert_allclose(model(torch.from_numpy(IDS)).logits, streamed, atol=1e-4)
 
 
 def test_a_layer_that_cant_fit_is_refused_before_it_is_read(releases, budget):

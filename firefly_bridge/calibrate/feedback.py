@@ -1,63 +1,73 @@
-"""Rounding with error feedback (GPTQ): each column's error is made up for by the columns not yet rounded."""
+"""Rounding with error feedback (GPTQ): each column's error is made up for by the columns not yet rounded.
+
+The device carries errors from one group of columns to the next. Within a group, the kernel does.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-BLOCK = 64
-DAMPING = 0.03
+from orcasaq.formats.quant import GROUP_SIZES, Packed
+from orcasaq.rounding.kernels.lanes import LANES
+from orcasaq.rounding.methods import Quantize
+
+from .groups import GroupRounder
+
+DAMPING = 0.01
 
 
 class Curvature(NamedTuple):
-    """For a stack of matrices: each column's importance, the order to round them in, and how errors spread."""
+    """For a stack of matrices. A row's loss is the squared length of `factor @ errors`, with its errors in order."""
 
-    importance: Tensor  # [matrices, columns]
-    order: Tensor  # [matrices, columns]
-    spread: Tensor  # [matrices, columns, columns], in that order: how much of each earlier error a column takes up
+    order: Tensor  # [matrices, columns], the most important first
+    factor: Tensor  # [matrices, columns, columns], lower triangular
 
 
 def curvature(hessians: Tensor) -> Curvature:
-    importance = hessians.diagonal(dim1=1, dim2=2).clone()
-    least_first = importance.argsort(dim=1, stable=True)
-    ordered = hessians.take_along_dim(least_first[:, :, None], 1).take_along_dim(least_first[:, None], 2)
+    least_first = _least_first(hessians.diagonal(dim1=1, dim2=2))
+    each_matrix = torch.arange(len(hessians), device=hessians.device)[:, None]
+    hessians = hessians[each_matrix, least_first]
+    hessians = hessians.gather(2, least_first[:, None].expand_as(hessians))
+    diagonal = hessians.diagonal(dim1=1, dim2=2)
+    diagonal += DAMPING * diagonal.median(dim=1, keepdim=True).values
+    upper = torch.linalg.cholesky(hessians).mT
     del hessians  # As large as the result.
-    diagonal = ordered.diagonal(dim1=1, dim2=2)
-    diagonal += DAMPING * (diagonal + diagonal.median(dim=1, keepdim=True).values)
-    # With H = U Uᵀ and U upper triangular, a column's target is its weights plus earlier errors times U's column.
-    upper = torch.linalg.cholesky(ordered).flip(1, 2)
-    spread = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
-    # The most important columns are rounded first.
-    return Curvature(importance, least_first.flip(1), spread)
+    return Curvature(least_first.flip(1), upper.flip(1, 2))
 
 
-def round_with_feedback(weights: Tensor, scales: Tensor, biases: Tensor, bits: int, curvature: Curvature) -> Tensor:
-    """Codes for a stack of matrices on fixed grids. The tensors, and the result, are [matrices, rows, ...]."""
-    count, _, columns = weights.shape
-    each_matrix = torch.arange(count, device=weights.device)[:, None]
-    group_size = columns // scales.shape[2]
-    group_of_column = curvature.order // group_size
-    scales = scales.mT.contiguous()  # [matrices, groups, rows]
-    biases = biases.mT.contiguous()
+def round_with_feedback(weights: Tensor, curvature: Curvature, action: Quantize) -> Packed:
+    """`weights` is [matrices, rows, columns]. A group's grid is chosen when its turn comes, for its targets by then."""
+    matrices, rows, columns = weights.shape
+    size = action.quant.group_size
+    device = weights.device
+    if rows % LANES:
+        weights = torch.nn.functional.pad(weights, (0, 0, 0, -rows % LANES))
+    each_matrix = torch.arange(matrices, device=device)[:, None]
     # [matrices, columns, rows]. It holds a column's weights until that is rounded, and then its error.
-    errors = weights.mT[each_matrix, curvature.order]
-    codes = torch.empty_like(errors)
-    for start in range(0, columns, BLOCK):
-        block = slice(start, start + BLOCK)
-        steps = scales[each_matrix, group_of_column[:, block]]
-        offsets = biases[each_matrix, group_of_column[:, block]]
-        # Earlier blocks' errors reach the whole block in one product.
-        targets = torch.baddbmm(errors[:, block], curvature.spread[:, block, :start], errors[:, :start])
-        targets -= offsets
-        errors[:, block] -= offsets
-        _round_block(targets, steps, bits, curvature.spread[:, block, block], errors[:, block], codes[:, block])
-    return codes[each_matrix, curvature.order.argsort(dim=1)].mT
+    errors = weights.mT.contiguous()[each_matrix, curvature.order].float()
+
+    in_blocks = curvature.factor.unflatten(2, (-1, size)).unflatten(1, (-1, size))
+    blocks = in_blocks.diagonal(dim1=1, dim2=3).movedim(3, 0).contiguous()  # [groups, matrices, size, size]
+    inverses = torch.linalg.solve_triangular(blocks, torch.eye(size, device=device), upper=False)
+    rounder = GroupRounder(blocks.cpu().numpy(), curvature.order.cpu().numpy(), errors.shape[2], action)
+    on_host = torch.empty(matrices, size, errors.shape[2], pin_memory=device.type == "cuda")
+
+    for number, start in enumerate(range(0, columns, size)):
+        group = slice(start, start + size)
+        carried = curvature.factor[:, group, :start] @ errors[:, :start]
+        on_host.copy_(torch.baddbmm(errors[:, group], inverses[number], carried))
+        rounder.round(number, on_host.numpy())
+        errors[:, group] -= on_host.to(device)
+    return rounder.packed(rows)
 
 
-def _round_block(targets: Tensor, steps: Tensor, bits: int, spread: Tensor, errors: Tensor, codes: Tensor) -> None:
-    """One column after another. It fills `codes`, and takes what they stand for from `errors`."""
-    for column in range(targets.shape[1]):
-        here = slice(column, column + 1)
-        target = torch.baddbmm(targets[:, here], spread[:, here, :column], errors[:, :column])
-        codes[:, here] = target.div_(steps[:, here]).round_().clamp_(0, 2**bits - 1)
-        errors[:, here].addcmul_(codes[:, here], steps[:, here], value=-1)
+def _least_first(importance: Tensor) -> Tensor:
+    """Groups of every size stay together, so one order serves all widths. Each ranks as its most important column."""
+    order = importance.argsort(dim=1, stable=True)
+    ranks = order.argsort(dim=1)
+    for size in sorted(GROUP_SIZES):
+        if importance.shape[1] % size == 0:
+            rank_of_group = ranks.unflatten(1, (-1, size)).amax(2)
+            order = order.gather(1, rank_of_group.gather(1, order // size).argsort(dim=1, stable=True))
+    return order

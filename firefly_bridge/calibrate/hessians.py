@@ -1,52 +1,48 @@
-"""What a matrix's inputs say about how its errors matter."""
+"""What a matrix's inputs say about how its errors matter, as far as there are enough of them to be believed."""
 
-import torch
+from collections.abc import Iterable
+
 from torch import Tensor
-from torch.nn.functional import grouped_mm
 
 from ..running.watching import Seen
+from .products import Products
 
 PRIOR_TOKENS_PER_COLUMN = 1.5
+# The share of the correlations that is kept. Other text has other ones, however much of this text there is.
+_KEPT_WITH_MANY_TOKENS = 0.9
+_KEPT_WITH_NONE = 0.7
 
 
-class Moments:
-    """The second moment of the inputs of each matrix in a stack. It is a running sum, so any text fits in it."""
+def take_hessians(products: Products, prior: Tensor) -> Tensor:
+    """Each matrix's second moment, with a mean diagonal of 1. The fewer tokens it saw, the nearer it is to `prior`."""
+    hessians, trust = _drawn_toward(prior, products)
+    diagonals = hessians.diagonal(dim1=1, dim2=2).clone()
+    kept = _KEPT_WITH_NONE + (_KEPT_WITH_MANY_TOKENS - _KEPT_WITH_NONE) * trust
+    hessians *= kept[:, None, None]
+    hessians.diagonal(dim1=1, dim2=2).copy_(diagonals)
+    return hessians
 
-    def __init__(self, matrices: int, prior: Tensor) -> None:
-        self._prior = prior  # The data-free importance of each column.
-        self._moments: Tensor | None = None  # [matrices, columns, columns]
-        self._powers = torch.zeros(matrices, 2, device=prior.device)  # Sums of squared shares, and of fourth powers.
 
-    def add(self, seen: Seen) -> None:
-        rows, shares, groups = seen
-        # Tempered, so that a few loud tokens don't make up the whole estimate.
-        loudness = rows.float().norm(dim=1).clamp(min=1e-20)  # [tokens]
-        weighted = rows.float() * (shares / loudness).sqrt()[:, None]  # [tokens, columns]
-        moments = grouped_mm(weighted.T, weighted, offs=groups.ends)
-        self._moments = moments if self._moments is None else self._moments.add_(moments)
-        row_numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
-        matrix_of_row = torch.searchsorted(groups.ends, row_numbers, right=True)
-        self._powers.index_add_(0, matrix_of_row, torch.stack([shares.square(), shares.pow(4)], 1))
+def pooled_moment(tokens: Iterable[Seen], prior: Tensor) -> Tensor:
+    """Of all that a layer's experts are given. An expert's own tokens are much like the rest."""
+    products = Products(1, prior.device)
+    for seen in tokens:
+        products.add(seen)
+    moments, _ = _drawn_toward(prior, products)
+    return moments[0]
 
-    def take_hessians(self) -> Tensor:
-        """Each moment, scaled to a mean diagonal of 1 and drawn toward the data-free importance.
 
-        The fewer tokens a matrix saw, the nearer it is to that diagonal, for which feedback does nothing.
-        """
-        columns = len(self._prior)
-        moments = self._moments
-        self._moments = None
-        if moments is None:
-            moments = self._prior.new_zeros(len(self._powers), columns, columns)
-        diagonals = moments.diagonal(dim1=1, dim2=2)
-        mean_diagonals = diagonals.mean(1)
-        is_sound = (mean_diagonals > 0) & mean_diagonals.isfinite()
-        squares, fourths = self._powers.T
-        effective_tokens = squares.square() / fourths  # A token with a small router weight is worth less than one.
-        trust = effective_tokens / (effective_tokens + PRIOR_TOKENS_PER_COLUMN * columns)
-        is_sound &= trust.isfinite()
-        trust = trust.where(is_sound, 0)
-        moments.masked_fill_(~is_sound[:, None, None], 0)
-        moments *= (trust / mean_diagonals).where(is_sound, 0)[:, None, None]
-        diagonals += (1 - trust)[:, None] * self._prior
-        return moments
+def _drawn_toward(prior: Tensor, products: Products) -> tuple[Tensor, Tensor]:
+    """The moments, and each one's share in them. One that overflowed has none."""
+    tokens = products.tokens
+    moments = products.take()
+    if moments is None:
+        moments = prior.new_zeros(len(tokens), *prior.shape)
+    mean_diagonals = moments.diagonal(dim1=1, dim2=2).mean(1)
+    is_sound = (mean_diagonals > 0) & mean_diagonals.isfinite()
+    trust = tokens / (tokens + PRIOR_TOKENS_PER_COLUMN * len(prior))
+    trust = trust.where(is_sound, 0)
+    moments *= (trust / mean_diagonals)[:, None, None]
+    moments.masked_fill_(~is_sound[:, None, None], 0)
+    moments.addcmul_((1 - trust)[:, None, None], prior)
+    return moments, trust

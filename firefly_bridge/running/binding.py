@@ -18,6 +18,7 @@ from .experts import Experts
 from .modules import Linear
 from .sites import Conversion, Site, Target, stored_shape
 from .skeleton import decoder_of, language_model_of, layers_of
+from .tables import Shard, Table
 
 
 def bind_sites(model: Any, layout: Layout, dtype: torch.dtype, device: torch.device) -> list[Site]:
@@ -96,10 +97,13 @@ class _Binder:
 
     def finish(self) -> list[Site]:
         """What a conversion fills is known only once it has all its inputs."""
+        sites = []
         for key, site in self._sites.items():
             if not site.experts:
                 site.targets = self._find_targets(key, site)
-        return list(self._sites.values())
+            is_sharded_table = site.conversion and isinstance(site.module, nn.Embedding)
+            sites += _shards_of(site) if is_sharded_table and site.tensor.layer is not None else [site]
+        return sites
 
     def _rename(self, source_name: str) -> tuple[str, str | None]:
         """The key, and the pattern of the converter that applies, if one does."""
@@ -129,6 +133,21 @@ class _Binder:
             module_name, _, attribute = name.rpartition(".")
             targets.append(Target(self._model.get_submodule(module_name), attribute))
         return targets
+
+
+def _shards_of(site: Site) -> list[Site]:
+    """A site for each, as transformers would join them: in the order of the numbers in their names."""
+    assert isinstance(site.module, nn.Embedding)
+    table = Table(site.module, site.dtype, site.device)
+    shards = []
+    first_row = 0
+    for tensor in sorted(site.tensors, key=lambda tensor: loading.dot_natural_key(tensor.sources[0])):
+        name = tensor.sources[0]
+        forms = [form for form in site.forms if name in form.sources]
+        shard = Shard(table, first_row)
+        shards.append(Site(name.removesuffix(".weight"), site.dtype, site.device, [tensor], forms, shard=shard))
+        first_row += stored_shape(tensor)[0]
+    return shards
 
 
 def _install_stand_ins(model: Any) -> dict[int, tuple[str, Experts]]:

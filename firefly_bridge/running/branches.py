@@ -19,6 +19,7 @@ class State(NamedTuple):
     output: Any = None  # Whatever the layer returned: a tensor, or a tuple that starts with one.
     shared: Any = None  # What layers have left in the dicts that the model hands them, by the argument's name.
     embedded: Any = None  # The embedding's output, which some models feed to every layer.
+    earlier: tuple[Any, ...] = ()  # The outputs before the last, for a model that draws on them.
 
 
 class Trial(NamedTuple):

@@ -57,7 +57,7 @@ class Workspace:
 
     def __init__(self, device: torch.device, room: int) -> None:
         self.held_bytes = 0
-        self._device = device
+        self.device = device
         self._room = room
 
     def park(self, values: Any) -> Any:
@@ -65,7 +65,7 @@ class Workspace:
         return tree_map_only(Tensor, self._park, values)
 
     def fetch(self, values: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: tensor.to(self._device), values)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), values)
 
     def _park(self, tensor: Tensor) -> Tensor:
         if tensor.untyped_storage().filename:  # It is in a file already.

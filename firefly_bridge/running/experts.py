@@ -67,7 +67,7 @@ class Experts:
         return is_stacked and (hasattr(module, "_apply_gate") or type(module).__name__ == "Llama4TextExperts")
 
     def run(self, call: ExpertCall, stack: range, weights: Stacks, observer: Observer | None = None) -> None:
-        """Add these experts' part to the call's outputs."""
+        """Add these experts' part to the call's outputs. With no down projection, only the observer gets anything."""
         slots, groups = call.slots_of(stack)
         if slots.start == slots.stop:
             return
@@ -83,6 +83,8 @@ class Experts:
         inner = self._activate([grouped_linear(rows, groups, weights[name]) for name in entering], experts)
         if observer:
             observer(True, inner, tokens, shares, groups)
+        if "down" not in weights:
+            return
         outputs = self._with_bias(grouped_linear(inner, groups, weights["down"]), "down_proj_bias", experts)
         if getattr(self.module, "has_post_expert_norm", False):
             outputs = self.module._apply_post_expert_norm(outputs, experts)

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from .assembling import Weights
 from .loading import Delivery
 from .modules import Loaded
@@ -19,7 +21,7 @@ class Holdings:
         self._decoded: OrderedDict[tuple[Site, Variant], list[Loaded]] = OrderedDict()
 
     def receive(self, delivery: Delivery) -> None:
-        self._waiting |= delivery.weights
+        self._waiting |= delivery
 
     def values(self, site: Site, candidate: Candidate) -> list[Loaded]:
         variant = candidate.get(site, SOURCE)
@@ -31,6 +33,9 @@ class Holdings:
             if site.targets:
                 site.install(values)
         return self._held[site][1]
+
+    def source_weight(self, site: Site) -> Tensor:
+        return self.values(site, {})[0].weight
 
     def install(self, sites: Iterable[Site], candidate: Candidate) -> None:
         for site in sites:

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
-from orcasaq.formats.safetensors import Read
 from orcasaq.planning.layout import Layout
 from orcasaq.rounding.importance import importance
 from orcasaq.source.prefetching import read_at_once
@@ -48,11 +47,7 @@ class Parcel(NamedTuple):
         return total
 
 
-class Delivery(NamedTuple):
-    """A parcel, on the device."""
-
-    weights: dict[tuple[Site, Variant], Weights]
-    read: Read  # Serves its bytes in the source, from memory.
+Delivery = dict[tuple[Site, Variant], Weights]  # A parcel, on the device.
 
 
 class Loader:
@@ -61,7 +56,7 @@ class Loader:
     def __init__(self, layout: Layout, decoder: Decoder, ahead_bytes: int) -> None:
         self.surveyor: Surveyor | None = None
         self._layout = layout
-        self._decoder = decoder
+        self.decoder = decoder
         self._ahead_bytes = ahead_bytes
         self.importance = cache(partial(importance, layout))
 
@@ -75,10 +70,10 @@ class Loader:
             self.surveyor.add(slabs, read)
         weights = {}
         for site, variants in parcel.variants.items():
-            order = Order(site, parcel.stack, self._layout, read, self._decoder, self.importance)
+            order = Order(site, parcel.stack, self._layout, read, self.decoder, self.importance)
             for variant in variants:
                 weights[site, variant] = variant.load(order)
-        return Delivery(weights, read)
+        return weights
 
     def stream(self, parcels: Iterable[Parcel], most_ahead: int) -> Generator[Delivery, None, None]:
         """In order. Up to `most_ahead` are under way, as many as the budget holds, and always the next one."""

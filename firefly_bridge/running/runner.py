@@ -1,7 +1,7 @@
 """The layer stream: many candidates go through each decoder layer while it is loaded, once for all of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,14 @@ from .branches import Branch, Run, State, Trial, first_branches, runs_of, split,
 from .budget import Budget, Workspace
 from .decoding import decoder_for
 from .holdings import Holdings
-from .loading import Delivery, Loader, Parcel
+from .loading import Loader, Parcel
 from .places import Layer, Places
 from .sites import Site
 from .skeleton import hollow_model, language_model_of, layers_of, load_tokenizer, pick_device, pick_dtype
-from .stepping import Pause, Stepper
+from .stepping import Stepper
+from .turns import Turn
 from .variants import SOURCE, Candidate
-from .watching import LinearWatch, StackWatch, W, Watch, Watched
+from .watching import W, Watch, Watched, seen_by_one
 
 _NO_WATCH: Watch[Any] = Watch((), lambda *_: None)
 
@@ -57,7 +58,7 @@ class Runner:
         self.places.refuse_layers_over(self.budget.memory, self.dtype)
         self.loader = Loader(layout, decoder_for(self.device, self.dtype, stack_weights), self.budget.ahead_bytes)
         self.workspace = Workspace(self.device, self.budget.state_bytes)
-        self.stepper = Stepper(self.model, self.places.experts, self.device, self.workspace)
+        self.stepper = Stepper(self.model, self.places, self.workspace)
         self._holdings = Holdings()
 
     @classmethod
@@ -99,12 +100,21 @@ class Runner:
     ) -> Iterator[Watched[W]]:
         """Run the source, and yield each watched matrix while it is loaded. They come layer by layer."""
         trials = [Trial([{}], batches)]
-        return self._stream(trials, first_branches(trials), watch, False, tick, None)
+        branches = first_branches(trials)
+        head = self.places.head
+        yield from self._stream(trials, branches, watch, head in watch.sites, tick, None)
+        if head in watch.sites:
+            watcher = watch.make_watcher(head, range(1))
+            for state, batch in zip(branches[0].states, batches):
+                inputs, _ = self.finish({}, state, batch, logits=False)
+                watcher.add(seen_by_one(inputs, batch.mask.flatten().to(self.device)))
+            yield Watched(range(1), watcher, {head: self._holdings.source_weight(head)[None]})
+        self.release()
 
     @torch.no_grad()
     def finish(self, candidate: Candidate, state: State, batch: Batch, logits: bool) -> tuple[Tensor, Any]:
         """From a state that the last `sweep` gave: the final norm's output and, if asked for, the logits."""
-        with self._explaining_memory():
+        with self.explaining_memory():
             self._holdings.install(self.places.always, candidate)
             if logits:
                 self._holdings.install_in_turn(self.places.head, candidate, self.heads_at_once)
@@ -115,6 +125,13 @@ class Runner:
         self._holdings.release(self.sites)
         for site in self.sites:
             site.clear()
+
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise OrcaError(f"{self.device} ran out of memory; try a shorter --window, or --device cpu") from error
 
     @torch.no_grad()
     def _stream(
@@ -127,26 +144,26 @@ class Runner:
         bookmark: Bookmark | None,
     ) -> Iterator[Watched[W]]:
         """The one loop over layers. It leaves the last layer's branches in `branches`."""
-        first_layer = 0
+        first_turn = 0
         if bookmark and (saved := bookmark.load()):
-            first_layer, branches[:] = saved
+            first_turn, branches[:] = saved
         places = self.places
         self.release()
-        parcels = self._parcels(trials, places.layers[first_layer:], with_head)
+        parcels = self._parcels(trials, places.turns[first_turn:], with_head)
         parcels_in_a_layer = 1 + max(len(layer.stacks) for layer in places.layers)
-        with closing(self.loader.stream(parcels, parcels_in_a_layer)) as deliveries, self._explaining_memory():
+        with closing(self.loader.stream(parcels, parcels_in_a_layer)) as deliveries, self.explaining_memory():
             self._holdings.receive(next(deliveries))
-            if first_layer == 0:
+            if first_turn == 0:
                 self._embed(trials, branches)
             free = self._holdings.put_aside if places.is_tied else self._holdings.release
             free([places.embedding])
-            for layer in places.layers:
-                if layer.number >= first_layer:
-                    yield from self._run_layer(layer, trials, branches, deliveries, watch)
-                    if layer.number == 0:
+            for number, layer in enumerate(places.turns):
+                if number >= first_turn:
+                    yield from self._turn(number, watch).take(self._runs(layer, trials, branches), deliveries)
+                    if number == 0:
                         self.stepper.refuse_unless_chained(branches[0].states[0], trials[branches[0].trial].batches[0])
                     if bookmark:
-                        bookmark.save_if_due(layer.number + 1, branches)
+                        bookmark.save_if_due(number + 1, branches)
                 tick()
             for delivery in deliveries:
                 self._holdings.receive(delivery)
@@ -162,6 +179,8 @@ class Runner:
         yield parcel([self.places.embedding, *self.places.always])
         for layer in layers:
             yield parcel(layer.resident)
+            for shard in layer.shards:
+                yield parcel([shard])
             for stack in layer.stacks:
                 yield parcel(layer.routed, stack)
         if with_head and not self.places.is_tied:
@@ -178,85 +197,22 @@ class Runner:
             outputs = (self.model.get_input_embeddings()(batch.ids.to(self.device)) for batch in batches)
             branch.states = [State(embedded=self.workspace.park(output)) for output in outputs]
 
-    def _run_layer(
-        self,
-        layer: Layer,
-        trials: Sequence[Trial],
-        branches: list[Branch],
-        deliveries: Iterator[Delivery],
-        watch: Watch[W],
-    ) -> Iterator[Watched[W]]:
-        """Every run goes up to the experts, then each stack of those serves all runs, and then the runs go on."""
-        sites = [*layer.resident, *self.places.always]
-        groups = split(branches, trials, [*sites, *layer.routed])
+    def _runs(self, layer: Layer, trials: Sequence[Trial], branches: list[Branch]) -> list[Run]:
+        """It parts the branches whose candidates differ in this layer."""
+        groups = split(branches, trials, [*layer.resident, *self.places.always, *layer.shards, *layer.routed])
         branches[:] = [branch for alike in groups for branch in alike]
-        delivery = next(deliveries)
-        self._holdings.receive(delivery)
-        linears = LinearWatch(watch, layer.resident)
+        return [run for alike in groups for run in runs_of(alike, trials, self.budget.run_tokens)]
 
-        def observing(run: Run, is_resumed: bool) -> Any:
-            return linears.observing(self._mask(run), is_resumed) if watch.sites else nullcontext()
-
-        paused: list[tuple[Run, Pause]] = []
-        for alike in groups:
-            for run in runs_of(alike, trials, self.budget.run_tokens):
-                self._holdings.install(sites, run.candidate)
-                with observing(run, is_resumed=False):
-                    reached = self.stepper.begin(layer.number, run.stacked_state(), run.batch, len(run.branches))
-                if isinstance(reached, Pause):
-                    reached.state = self._parked(run, reached.state)
-                    paused.append((run, reached))
-                else:
-                    self._keep(run, reached)
-        for stack in layer.stacks:
-            yield from self._run_stack(layer, stack, next(deliveries), paused, watch)
-        while paused:
-            run, pause = paused.pop()  # The last first, as its weights are in place.
-            self._holdings.install(sites, run.candidate)
-            pause.state = pause.state._replace(embedded=run.stacked_state().embedded)
-            with observing(run, is_resumed=True):
-                self._keep(run, self.stepper.resume(layer.number, pause, run.batch, len(run.branches)))
-        yield from linears.results(self._source_weight, delivery.read)
-        self._holdings.release(layer.resident)
-
-    def _run_stack(
-        self, layer: Layer, stack: range, delivery: Delivery, paused: list[tuple[Run, Pause]], watch: Watch[W]
-    ) -> Iterator[Watched[W]]:
-        self._holdings.receive(delivery)
-        stack_watch = StackWatch(watch, layer.routed, stack)
-        by_choice: dict[tuple[Any, ...], list[tuple[Run, Pause]]] = {}
-        for run, pause in paused:
-            by_choice.setdefault(tuple(run.candidate.get(site) for site in layer.routed), []).append((run, pause))
-        for alike in by_choice.values():
-            for run, pause in alike:
-                observer = stack_watch.observer(self._mask(run)) if watch.sites else None
-                values = [self._holdings.values(site, run.candidate) for site in layer.routed]
-                layer.run_experts(pause.call, stack, values, observer)
-                del values  # Or it would stay beside the next variant.
-        yield from stack_watch.results(self._source_weight, delivery.read)
-        self._holdings.release(layer.routed)
-
-    def _parked(self, run: Run, state: State) -> State:
-        """The state that a paused run will start from again. Its branches let go of their outputs."""
-        for branch in run.branches:
-            branch.states[run.batch_number] = State(embedded=branch.states[run.batch_number].embedded)
-        return self.workspace.park(state._replace(embedded=None))
-
-    def _keep(self, run: Run, state: State) -> None:
-        """Branches that parted after the embedding go on sharing its output."""
-        for branch, its_state in run.shares_of(state._replace(embedded=None)):
-            embedded = branch.states[run.batch_number].embedded
-            branch.states[run.batch_number] = self.workspace.park(its_state)._replace(embedded=embedded)
-
-    def _mask(self, run: Run) -> Tensor:
-        return run.batch.mask.flatten().to(self.device)
-
-    def _source_weight(self, site: Site) -> Tensor:
-        return self._holdings.values(site, {})[0].weight
-
-    @contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            raise OrcaError(f"{self.device} ran out of memory; try a shorter --window, or --device cpu") from error
+    def _turn(self, number: int, watch: Watch[W]) -> Turn[W]:
+        """A layer that runs several times is watched the last time."""
+        layer = self.places.turns[number]
+        runs_again = any(later is layer for later in self.places.turns[number + 1 :])
+        return Turn(
+            number=number,
+            layer=layer,
+            always=self.places.always,
+            stepper=self.stepper,
+            holdings=self._holdings,
+            workspace=self.workspace,
+            watch=_NO_WATCH if runs_again else watch,
+        )

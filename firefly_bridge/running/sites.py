@@ -13,6 +13,7 @@ from orcasaq.source.slabs import Slab
 
 from .experts import Experts
 from .modules import Linear, Loaded
+from .tables import Shard
 
 
 class Target(NamedTuple):
@@ -56,7 +57,7 @@ class Conversion:
 
 @dataclass(eq=False)
 class Site:
-    """The smallest thing whose weights are swapped: one parameter, or one projection of all of a layer's experts."""
+    """The smallest thing whose weights are swapped: a parameter, a table's shard, or a projection of experts."""
 
     name: str
     dtype: torch.dtype
@@ -66,6 +67,7 @@ class Site:
     targets: list[Target] = field(default_factory=list)  # Experts have none: they are never in the model.
     conversion: Conversion | None = None
     experts: Experts | None = None
+    shard: Shard | None = None  # Of a lookup table, which is never in the model either.
 
     @property
     def tensor(self) -> ModelTensor:
@@ -73,6 +75,8 @@ class Site:
 
     @property
     def module(self) -> nn.Module:
+        if self.shard:
+            return self.shard.table.module
         return self.experts.module if self.experts else self.targets[0].module
 
     @property

@@ -89,6 +89,22 @@ def layers_of(model: Any) -> list[Any]:
     raise OrcaError(f"transformers' {model.config.model_type} has no list of decoder layers to stream")
 
 
+def order_of_layers(model: Any) -> list[int]:
+    """Their numbers, as they are run. A looped Inkling goes through some several times."""
+    numbers = list(range(len(layers_of(model))))
+    config = decoder_of(model).config
+    if not is_looped(model):
+        return numbers
+    start = config.loop_layer_index_start
+    end = config.loop_layer_index_end
+    return numbers[:start] + numbers[start:end] * config.loop_num_passes + numbers[end:]
+
+
+def is_looped(model: Any) -> bool:
+    """Such a model also draws on the outputs of all earlier layers."""
+    return hasattr(decoder_of(model).config, "loop_num_passes")
+
+
 def load_tokenizer(source: Checkpoint) -> Any:
     silence_torchao()
     files = read_side_files(source)

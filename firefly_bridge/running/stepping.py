@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
@@ -19,10 +20,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from orcasaq.errors import OrcaError
 
 from ..texts import Batch
-from .branches import State
+from .branches import Run, State
 from .budget import Workspace
-from .experts import ExpertCall, Experts
-from .skeleton import layers_of
+from .experts import ExpertCall
+from .places import Places
+from .skeleton import is_looped, layers_of
+from .tables import Table
 
 _MIXER = re.compile(r"Attention|Attn|Mamba|Delta|MLA")
 _DELTA_ATTENTION = "chunk_kimi_delta_attention"
@@ -43,10 +46,12 @@ class Pause:
 
 
 class Stepper:
-    def __init__(self, model: Any, experts: dict[int, Experts], device: torch.device, workspace: Workspace) -> None:
+    """A turn is one run of a layer. Turns are numbered as the layers are, unless the model loops over some."""
+
+    def __init__(self, model: Any, places: Places, workspace: Workspace) -> None:
         self._model = model
-        self._experts = experts
-        self._device = device
+        self._turns = places.turns
+        self._keeps_outputs = is_looped(model)
         self._workspace = workspace
         self._layers = layers_of(model)
         self._mixers = [list(_mixers_in(layer)) for layer in self._layers]
@@ -56,11 +61,25 @@ class Stepper:
         for number, layer in enumerate(self._layers):
             layer.forward = partial(self._intercept, number)
 
-    def begin(self, number: int, state: State, batch: Batch, copies: int) -> State | Pause:
+    def ids_for(self, table: Table, turn: int, run: Run) -> Tensor:
+        """Run a layer up to its lookup table."""
+        asked = []
+
+        def note(ids: Tensor) -> Tensor:
+            asked.append(ids)
+            raise _Stop
+
+        table.handler = note
+        self._run_layer(turn, run.stacked_state(), run)
+        return asked[0]
+
+    def begin(self, turn: int, run: Run) -> State | Pause:
         """Run a layer up to its experts, or all of it if it has none."""
-        if number not in self._experts:
-            return self._run_layer(number, state, batch, copies)
-        experts = self._experts[number]
+        layer = self._turns[turn]
+        state = run.stacked_state()
+        if not layer.routed:
+            return self._run_layer(turn, state, run)
+        experts = layer.experts
         calls = []
         mixed = {}
 
@@ -73,25 +92,26 @@ class Stepper:
 
         experts.handler = wait
         with ExitStack() as hooks:
-            for mixer in self._mixers[number]:
+            for mixer in self._mixers[layer.number]:
                 hooks.enter_context(mixer.register_forward_hook(keep))
-            reached = self._run_layer(number, state, batch, copies)
+            reached = self._run_layer(turn, state, run)
         if not calls:
             return reached
         return Pause(calls[0], reached._replace(output=state.output), mixed)
 
-    def resume(self, number: int, pause: Pause, batch: Batch, copies: int) -> State:
+    def resume(self, turn: int, pause: Pause, run: Run) -> State:
         """Run the layer again, now that its experts' answer is known."""
-        self._experts[number].handler = lambda *_: self._workspace.fetch(pause.call.outputs)
+        self._turns[turn].experts.handler = lambda *_: self._workspace.fetch(pause.call.outputs)
         with ExitStack() as stand_ins:
             for mixer, output in pause.mixed.items():
                 stand_ins.enter_context(_answering(mixer, self._workspace.fetch(output)))
-            return self._run_layer(number, pause.state, batch, copies)
+            return self._run_layer(turn, pause.state, run)
 
     def finish(self, state: State, batch: Batch, logits: bool) -> tuple[Tensor, Any]:
         """From the last layer's state: the final norm's output and, if asked for, the logits."""
         state = self._workspace.fetch(state)
-        self.in_place_of_layers = lambda *_, **__: state.output
+        outputs = _replayed(state)
+        self.in_place_of_layers = lambda *_, **__: next(outputs)
         return self._run_head(state, batch, logits)
 
     def refuse_unless_chained(self, state: State, batch: Batch) -> None:
@@ -99,6 +119,8 @@ class Stepper:
 
         All but the last two answer with NaN here, and none of that may reach the last layer or the head.
         """
+        if self._keeps_outputs:
+            return
         state = self._workspace.fetch(state)
         poisoned = tree_map_only(Tensor, _as_nan, state.output)
         depth = len(self._layers)
@@ -137,28 +159,32 @@ class Stepper:
     def _intercept(self, number: int, *args: Any, **kwargs: Any) -> Any:
         return self.in_place_of_layers(number, *args, **kwargs)
 
-    def _run_layer(self, wanted: int, parked: State, batch: Batch, copies: int) -> State:
+    def _run_layer(self, wanted_turn: int, parked: State, run: Run) -> State:
         """Its output is None if the layer was stopped."""
         state = self._workspace.fetch(parked)
         shared = dict(state.shared or {})
+        replayed = list(islice(_replayed(state), wanted_turn))
         outputs = []
 
         def run_only_wanted(number: int, *args: Any, **kwargs: Any) -> Any:
-            if number < wanted:
-                return state.output
+            if replayed:
+                return replayed.pop(0)
             with _sharing(kwargs, shared):
                 outputs.append(self.real_forwards[number](*args, **kwargs))
             raise _Stop
 
         self.in_place_of_layers = run_only_wanted
         with _answering(self._model.get_input_embeddings(), state.embedded):
-            self._forward(batch, copies)
-        return State(outputs.pop() if outputs else None, shared, parked.embedded)
+            self._forward(run.batch, len(run.branches))
+        earlier = parked.earlier
+        if self._keeps_outputs and outputs and wanted_turn:
+            earlier += (parked.output,)
+        return State(outputs.pop() if outputs else None, shared, parked.embedded, earlier)
 
     def _forward(self, batch: Batch, copies: int) -> Any:
         """The model's output, or None if it was stopped."""
         try:
-            return self._model(**batch.inputs(self._device, copies))
+            return self._model(**batch.inputs(self._workspace.device, copies))
         except _Stop:
             return None
         except torch.OutOfMemoryError:
@@ -166,6 +192,11 @@ class Stepper:
         except (RuntimeError, LookupError) as error:
             model_type = self._model.config.model_type
             raise OrcaError(f"transformers' {model_type} fails when run a layer at a time: {error!r}") from error
+
+
+def _replayed(state: State) -> Iterator[Any]:
+    """What each earlier turn answers. Where only the last output is kept, the model needs no other."""
+    return chain(state.earlier, repeat(state.output))
 
 
 def _with_short_chunks(layer: nn.Module) -> Callable[..., Any]:

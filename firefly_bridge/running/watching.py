@@ -1,6 +1,6 @@
 """Showing what goes into a layer's matrices to whoever needs it: calibration, treatments and diagnosis."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -8,10 +8,9 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from orcasaq.formats.safetensors import Read
-
-from .experts import Observer
-from .modules import Groups
+from .experts import ExpertCall, Observer
+from .modules import Groups, Loaded
+from .places import Layer
 from .sites import Site
 
 
@@ -21,6 +20,41 @@ class Seen(NamedTuple):
     rows: Tensor
     shares: Tensor
     groups: Groups
+
+
+class Traffic(NamedTuple):
+    """All the tokens that wait for a layer's experts, while one stack of those is loaded."""
+
+    layer: Layer
+    stack: range
+    calls: Sequence[tuple[ExpertCall, Tensor]]  # Each with how much its tokens count.
+    source_weight: Callable[[Site], Tensor]
+
+    def tokens_of_each_expert(self) -> Tensor:
+        tokens = torch.zeros(self.layer.experts.count, device=self.calls[0][1].device)
+        for call, mask in self.calls:
+            tokens.index_add_(0, call.experts, mask[call.tokens].bool().float())
+        return tokens
+
+    def into_layer(self) -> Iterator[Seen]:
+        for call, mask in self.calls:
+            yield seen_by_one(call.inputs.to(mask.device), mask)
+
+    def into_down(self, changed: Mapping[Site, Tensor]) -> Iterator[Seen]:
+        """What the stack's down projections would be given, with these in place of the source's gate or up."""
+        weights = {}
+        for site in self.layer.entering:
+            weight = changed[site] if site in changed else self.source_weight(site)
+            weights[str(site.tensor.projection)] = [Loaded(weight)]
+        for call, mask in self.calls:
+            found = _Collector()
+            self.layer.experts.run(call, self.stack, weights, _observer({True: found}, mask))
+            yield from found
+
+
+class _Collector(list[Seen]):
+    def add(self, seen: Seen) -> None:
+        self.append(seen)
 
 
 class Watcher(Protocol):
@@ -36,7 +70,7 @@ class Watched(NamedTuple, Generic[W]):
     stack: range  # Which of each site's matrices.
     watcher: W
     weights: dict[Site, Tensor]  # The source's, as [matrices, rows, columns].
-    read: Read  # Serves their bytes in the source, from memory.
+    traffic: Traffic | None = None  # If they are experts.
 
 
 class Watch(NamedTuple, Generic[W]):
@@ -71,7 +105,7 @@ class LinearWatch(Generic[W]):
                 self._leader_of[site] = same[0] if same else site
                 inputs_of_leaders.setdefault(self._leader_of[site], inputs)
             if self._leader_of[site] is site:
-                self._watcher_of(site).add(_seen_by_one(inputs, mask))
+                self._watcher_of(site).add(seen_by_one(inputs, mask))
 
         for site in self._sites:
             vars(site.module)["observer"] = partial(observe, site)
@@ -81,11 +115,11 @@ class LinearWatch(Generic[W]):
             for site in self._sites:
                 del vars(site.module)["observer"]
 
-    def results(self, weight_of: Callable[[Site], Tensor], read: Read) -> Iterator[Watched[W]]:
+    def results(self, weight_of: Callable[[Site], Tensor]) -> Iterator[Watched[W]]:
         for leader in dict.fromkeys(self._leader_of.get(site, site) for site in self._sites):
             siblings = [site for site in self._sites if self._leader_of.get(site, site) is leader]
             weights = {site: weight_of(site)[None] for site in siblings}
-            yield Watched(range(1), self._watcher_of(leader), weights, read)
+            yield Watched(range(1), self._watcher_of(leader), weights)
             del self._watchers[leader]
 
     def _watcher_of(self, site: Site) -> W:
@@ -106,18 +140,26 @@ class StackWatch(Generic[W]):
         self._watchers = {is_down: watch.make_watcher(its[0], stack) for is_down, its in self._sites.items()}
 
     def observer(self, mask: Tensor) -> Observer:
-        def observe(is_down: bool, rows: Tensor, tokens: Tensor, shares: Tensor, groups: Groups) -> None:
-            if is_down in self._watchers:
-                self._watchers[is_down].add(Seen(rows, shares.float() * mask[tokens], groups))
+        return _observer(self._watchers, mask)
 
-        return observe
-
-    def results(self, weight_of: Callable[[Site], Tensor], read: Read) -> Iterator[Watched[W]]:
-        for is_down, sites in self._sites.items():
-            yield Watched(self._stack, self._watchers.pop(is_down), {site: weight_of(site) for site in sites}, read)
+    def results(self, traffic: Traffic) -> Iterator[Watched[W]]:
+        """Gate and up come before down."""
+        for is_down, sites in sorted(self._sites.items()):
+            weights = {site: traffic.source_weight(site) for site in sites}
+            yield Watched(self._stack, self._watchers.pop(is_down), weights, traffic)
 
 
-def _seen_by_one(inputs: Tensor, mask: Tensor) -> Seen:
+def _observer(watchers: Mapping[bool, Watcher], mask: Tensor) -> Observer:
+    """The watchers are by whether they are for the down projection."""
+
+    def observe(is_down: bool, rows: Tensor, tokens: Tensor, shares: Tensor, groups: Groups) -> None:
+        if is_down in watchers:
+            watchers[is_down].add(Seen(rows, shares.float() * mask[tokens], groups))
+
+    return observe
+
+
+def seen_by_one(inputs: Tensor, mask: Tensor) -> Seen:
     rows = inputs.reshape(-1, inputs.shape[-1])
     if len(rows) % len(mask) == 0:  # A matrix that runs once a head sees several rows a token.
         shares = mask.float().repeat_interleave(len(rows) // len(mask))

@@ -31,7 +31,7 @@ def whole_model(runner: Runner, candidate: Candidate) -> Iterator[Any]:
         if all((site, stack) in kept for site in sites):
             return [kept[site, stack] for site in sites]
         delivery = runner.loader.load(Parcel({site: [candidate.get(site, SOURCE)] for site in sites}, stack))
-        values = [weights() for weights in delivery.weights.values()]
+        values = [weights() for weights in delivery.values()]
         if stays_loaded:
             kept.update({(site, stack): its_values for site, its_values in zip(sites, values)})
         return values
@@ -46,6 +46,11 @@ def whole_model(runner: Runner, candidate: Candidate) -> Iterator[Any]:
             layer.run_experts(call, stack, load(layer.routed, stack))
         return runner.workspace.fetch(call.outputs)
 
+    def look_up(layer: Layer, ids: Tensor) -> Tensor:
+        wanted = ids.unique()
+        shards = (site.shard.rows_among(wanted, load([site])[0][0].weight) for site in layer.shards if site.shard)
+        return layer.table.look_up(ids, shards)
+
     def load_and_run(number: int, *args: Any, **kwargs: Any) -> Any:
         resident = places.layers[number].resident
         install(resident)
@@ -59,8 +64,11 @@ def whole_model(runner: Runner, candidate: Candidate) -> Iterator[Any]:
     install(list(dict.fromkeys([places.embedding, places.head, *places.always])))
     for number, experts in places.experts.items():
         experts.handler = partial(run_experts, places.layers[number])
+    for layer in places.layers:
+        if layer.shards:
+            layer.table.handler = partial(look_up, layer)
     runner.stepper.in_place_of_layers = load_and_run
-    with torch.no_grad(), _crossing_devices(runner.model, runner.device):
+    with torch.no_grad(), runner.explaining_memory(), _crossing_devices(runner.model, runner.device):
         yield runner.model
     runner.release()
 

@@ -15,7 +15,7 @@ class Batch(NamedTuple):
 
     ids: torch.Tensor
     attended: torch.Tensor  # False for padding.
-    mask: torch.Tensor  # The positions that count. It differs from `attended` only if padding is included.
+    mask: torch.Tensor  # The positions that count, which may include padding. For calibration it may hold weights.
     scored: torch.Tensor  # The tokens that count toward perplexity.
 
     def inputs(self, device: torch.device, copies: int = 1) -> dict[str, Any]:

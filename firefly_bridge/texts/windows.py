@@ -34,7 +34,7 @@ def cut_windows(corpus: Corpus, tokenizer: Any, length: int, max_tokens: int) ->
         raise OrcaError(f"at least 2 tokens are needed, not {max_tokens}")
     if not 2 <= length <= MAX_WINDOW:
         raise OrcaError(f"a window holds 2 to {MAX_WINDOW:,} tokens, not {length}")
-    opening = _opening(tokenizer)
+    opening = opening_of(tokenizer)
     longest = min(length, corpus.max_length or length)
     room = max(1, longest - len(opening))
     passages = _pieces_of_enough(corpus, tokenizer, room, max_tokens)
@@ -52,7 +52,7 @@ def cut_windows(corpus: Corpus, tokenizer: Any, length: int, max_tokens: int) ->
     return windows
 
 
-def _opening(tokenizer: Any) -> Ids:
+def opening_of(tokenizer: Any) -> Ids:
     """The BOS token, if the tokenizer starts every text with it."""
     first = tokenizer("").input_ids[:1]
     return first if first == [tokenizer.bos_token_id] else []
@@ -103,7 +103,7 @@ def _tokenize(passage: str | Chat, tokenizer: Any) -> Ids:
     if isinstance(passage, str):
         return tokenizer(passage, add_special_tokens=False).input_ids
     ids = tokenizer(passage.rendered(tokenizer), add_special_tokens=False).input_ids
-    return ids[1:] if ids[:1] == _opening(tokenizer) else ids
+    return ids[1:] if ids[:1] == opening_of(tokenizer) else ids
 
 
 def _in_turns(passages: list[list[Ids]]) -> Iterator[Ids]:

@@ -40,6 +40,15 @@ class CalibrationText(Record):
     window: int = CALIBRATION_WINDOW
 
 
+class Coverage(Record):
+    """How many calibration tokens a layer's experts saw, for each column of their widest projection."""
+
+    layer: int
+    tokens_per_column: float  # The median expert's.
+    fewest_tokens_per_column: float
+    unreached_experts: int
+
+
 class Settings(Record):
     """Everything but the source that decides a build's bytes."""
 
@@ -85,6 +94,7 @@ class Manifest(Settings):
     checked: list[RuntimeRecord] = []
     dropped: dict[str, int]
     summary: BuildSummary
+    coverage: list[Coverage] = []  # Of the layers whose experts were calibrated.
     files: dict[str, FileRecord]
     tensors: dict[str, str]  # Each one's CRC-32.
     crc32: str = ""  # Of all the rest, as it was written. It also ties an evaluation to its build.
@@ -109,7 +119,7 @@ def parse_manifest(data: bytes, path: Path | str) -> Manifest:
     manifest = validate(document, Manifest, str(path))
     if manifest.format == 1:
         # It named a runtime whether or not one was tried, and the rounding that was asked for.
-        return manifest.model_copy(update={"runtime": None, "rounding": manifest.rounding.at(manifest.bits)})
+        return manifest.model_copy(update={"runtime": None, "rounding": manifest.rounding.in_format_1(manifest.bits)})
     return manifest
 
 

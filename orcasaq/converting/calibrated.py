@@ -26,36 +26,42 @@ def write_calibrated(
     for tensor, its_outputs in outputs.items():
         if any(output.is_calibrated for output in its_outputs):
             by_layer[tensor.layer].append(tensor)
-    actions: dict[ModelTensor, list[Quantize]] = {}
+    actions: dict[ModelTensor, dict[str, Quantize]] = {}
     for layer, tensors in by_layer.items():
         if not _keep_earlier(job, key_of(layer)):
-            actions |= {tensor: _distinct_actions(outputs[tensor]) for tensor in tensors}
+            actions |= {tensor: _actions_by_build(outputs[tensor]) for tensor in tensors}
     if not actions:
         return
     for layer, results in calibrator.round(actions, progress):
+        coverage = None
         with Writer() as writer:
             for rows in results:
                 _write(writer, rows, outputs[rows.tensor])
-        job.add(Receipt(key_of(layer), writer.written))
+                coverage = coverage or rows.coverage
+        job.add(Receipt(key_of(layer), writer.written, coverage=coverage))
         job.commit()
 
 
 def _write(writer: Writer, rows: PackedRows, outputs: tuple[Output, ...]) -> None:
     """Part by part, as a tensor that shares its stored matrix doesn't lie in one piece there."""
-    arrays = rows.packed.as_stored(rows.action.dtype)
+    actions = _actions_by_build(outputs)
+    arrays = rows.packed.as_stored(actions[rows.builds[0]].dtype)
     start = -rows.row
     for stored_row, part in rows.tensor.placed_parts():
         stop = start + part.shape[0]
         if start >= 0 and stop <= len(arrays[0]):
             for output in outputs:
-                if output.action == rows.action:
+                if output.build in rows.builds:
                     writer.write(output, stored_row, [array[start:stop] for array in arrays])
         start = stop
 
 
-def _distinct_actions(outputs: tuple[Output, ...]) -> list[Quantize]:
-    actions = {output.action for output in outputs if isinstance(output.action, Quantize)}
-    return sorted(action for action in actions if action.rounding.needs_data)
+def _actions_by_build(outputs: tuple[Output, ...]) -> dict[str, Quantize]:
+    actions = {}
+    for output in outputs:
+        if isinstance(output.action, Quantize) and output.is_calibrated:
+            actions[output.build] = output.action
+    return actions
 
 
 def _keep_earlier(job: Job, key: str) -> bool:

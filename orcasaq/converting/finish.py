@@ -1,17 +1,28 @@
 """Writing everything in a build but its weights."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
 from zlib_ng import zlib_ng
 
-from ..artifact.manifest import MANIFEST, CalibrationText, FileRecord, Manifest, Settings, SourceRecord, crc_text
+from ..artifact.manifest import (
+    MANIFEST,
+    CalibrationText,
+    Coverage,
+    FileRecord,
+    Manifest,
+    Settings,
+    SourceRecord,
+    crc_text,
+)
 from ..documents import json_bytes, write_atomically
 from ..formats.checksums import Checksums
 from ..formats.safetensors import Shard
 from ..planning.families.family import find_family
 from ..planning.plan import Build, Plan
 from ..planning.summary import summarize_build
+from ..rounding.methods import is_calibrated
 from ..source.checkpoint import CONFIG, INDEX
 
 
@@ -32,7 +43,13 @@ def settings_of(build: Build, calibration: CalibrationText | None) -> Settings:
 
 
 def finish_build(
-    plan: Plan, build: Build, folder: Path, settings: Settings, source: SourceRecord, written: Checksums
+    plan: Plan,
+    build: Build,
+    folder: Path,
+    settings: Settings,
+    source: SourceRecord,
+    written: Checksums,
+    coverage: Mapping[int, Coverage],
 ) -> None:
     """config.json comes last, because nothing loads without it."""
     small_files = plan.side_files | {INDEX: json_bytes(build.index)}
@@ -50,6 +67,7 @@ def finish_build(
         checked=list(plan.checked),
         dropped={reason: len(names) for reason, names in build.layout.dropped.items()},
         summary=summarize_build(build, plan.cache),
+        coverage=_coverage_in(build, coverage),
         files=dict(sorted(files.items())),
         tensors={name: crc_text(written.crc(tensor)) for name, tensor in sorted(build.tensors.items())},
     )
@@ -57,6 +75,13 @@ def finish_build(
         write_atomically(folder / name, data)
     write_atomically(folder / MANIFEST, manifest.to_bytes())
     write_atomically(folder / CONFIG, config)
+
+
+def _coverage_in(build: Build, by_layer: Mapping[int, Coverage]) -> list[Coverage]:
+    """Other builds of the job may have had more layers calibrated."""
+    routed = [entry for entry in build.entries if entry.tensor.role == "routed"]
+    layers = {entry.tensor.layer for entry in routed if is_calibrated(entry.action)}
+    return [by_layer[layer] for layer in sorted(by_layer) if layer in layers]
 
 
 def _crc_of_shard(shard: Shard, written: Checksums) -> int:

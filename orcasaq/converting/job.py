@@ -6,7 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from ..artifact.manifest import CalibrationText
+from ..artifact.manifest import CalibrationText, Coverage
 from ..artifact.naming import CONFIG
 from ..documents import digest
 from ..errors import OrcaError, some
@@ -51,6 +51,7 @@ class Job:
         self.all_folders = self._destination.build_folders()
         self.folders = self._folders_to_write()
         self._written = {build.name: Checksums() for build in self.folders}
+        self._coverage: dict[int, Coverage] = {}
         self._uncommitted: list[Receipt] = []
         self._last_commit = time.monotonic()
         self._destination.refuse_full_disk(self.folders)
@@ -97,6 +98,8 @@ class Job:
     def count(self, receipt: Receipt) -> None:
         """Work that is on disk and in the journal already."""
         self.survey.update(receipt.survey)
+        if receipt.coverage:
+            self._coverage[receipt.coverage.layer] = receipt.coverage
         for name, written in self._written.items():
             written.update(receipt.written[name])
 
@@ -133,7 +136,8 @@ class Job:
             if unwritten := [name for name, tensor in build.tensors.items() if not written.covers(tensor)]:
                 raise RuntimeError(f"the {build.name} build is unfinished: {some(unwritten)} was not written whole")
         for build, folder in self.folders.items():
-            finish_build(self.plan, build, folder, self._settings[build], source, self._written[build.name])
+            written = self._written[build.name]
+            finish_build(self.plan, build, folder, self._settings[build], source, written, self._coverage)
 
     def _earlier(self, key: str) -> Any:
         return (self.journal.job or {}).get(key)

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from ..artifact.manifest import Coverage
 from ..artifact.naming import JOURNAL
 from ..errors import OrcaError
 from ..formats.checksums import Checksums
@@ -26,6 +27,7 @@ class Receipt:
     source_bytes: int = 0
     inputs_crc: int = 0
     survey: Survey = field(default_factory=Survey)
+    coverage: Coverage | None = None
 
 
 class Journal:

@@ -12,7 +12,7 @@ from ..formats.checksums import Checksums
 from ..formats.safetensors import Stored
 from ..planning.entries import Entry
 from ..planning.plan import Build
-from ..rounding.methods import Action, Quantize
+from ..rounding.methods import Action, Quantize, is_calibrated
 
 
 class Output(NamedTuple):
@@ -30,7 +30,7 @@ class Output(NamedTuple):
 
     @property
     def is_calibrated(self) -> bool:
-        return isinstance(self.action, Quantize) and self.action.rounding.needs_data
+        return is_calibrated(self.action)
 
     @property
     def needs_importance(self) -> bool:

@@ -148,8 +148,7 @@ class Selection:
     def _entry(self, tensor: ModelTensor, base: int, rounding: Rounding) -> Entry:
         if reason := self._reason_to_stay_float(tensor):
             return Entry.copied(self.layout, tensor, reason)
-        wanted = self._wanted(tensor, base)
-        return self.entry_for(tensor, wanted, rounding.at(base, wanted.bits))
+        return self.entry_for(tensor, self._wanted(tensor, base), rounding)
 
     def _wanted(self, tensor: ModelTensor, base: int) -> Quant:
         mode = self._mode.get(tensor)

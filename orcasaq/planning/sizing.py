@@ -109,8 +109,7 @@ class Sizer:
         allowed = [set(self._selection.flexible_quants(tensor, base)) for tensor in tensors]
         options = []
         for quant in sorted(set.intersection(*allowed)):
-            rounding = self._rounding.at(quant.bits)
-            options.append(tuple(self._selection.entry_for(tensor, quant, rounding) for tensor in tensors))
+            options.append(tuple(self._selection.entry_for(tensor, quant, self._rounding) for tensor in tensors))
         return options
 
     def _priced(self, option: Option) -> Item:

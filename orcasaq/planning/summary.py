@@ -92,7 +92,7 @@ def _bits_per_weight(entries: Sequence[Entry]) -> float:
 
 
 def _bytes_per_token(build: Build) -> int:
-    active_experts = build.layout.source.setting("num_experts_per_tok", "moe_topk", "moe_top_k", "moe_k", "top_k")
+    active_experts = build.layout.source.active_experts
     total = 0.0
     for entry in build.loaded:
         tensor = entry.tensor

@@ -22,15 +22,9 @@ class Rounding(StrEnum):
         except ValueError:
             raise OrcaError(f"rounding must be one of {', '.join(cls)}, not {name}") from None
 
-    def at(self, *bits: int) -> "Rounding":
-        """What a matrix gets at these widths: its own, and its build's base width if it has one.
-
-        At 2 bits, every search tried lowered weight error and raised KL on some real model. In a 2-bit build, so did
-        searching only the wider matrices.
-        """
-        if self is Rounding.SEARCH and min(bits) == 2:
-            return Rounding.NEAREST
-        return self
+    def in_format_1(self, *bits: int) -> "Rounding":
+        """What a build of that format has at these widths, its base and a matrix's own. It never searched at 2."""
+        return Rounding.NEAREST if self is Rounding.SEARCH and min(bits) == 2 else self
 
     @classmethod
     def costliest(cls, used: Iterable["Rounding"]) -> "Rounding":
@@ -75,3 +69,7 @@ class Repack(NamedTuple):
 
 
 Action = Copy | Repack | Quantize
+
+
+def is_calibrated(action: Action) -> bool:
+    return isinstance(action, Quantize) and action.rounding.needs_data

@@ -25,12 +25,6 @@ def quantize_slab(slab: Slab, read: Read, actions: Sequence[Quantize], importanc
         raise OrcaError(f"{slab.weight.stored} holds {error}") from None
 
 
-def round_trip(slab: Slab, read: Read, action: Quantize, importance: np.ndarray | None) -> np.ndarray:
-    """The float32 values that a build would hold for the slab."""
-    (packed,) = quantize_slab(slab, read, [action], importance)
-    return matrices.dequantize(packed, action.quant)
-
-
 def decode_slab(slab: Slab, read: Read, dtype: str) -> np.ndarray:
     """The slab's values in float32. FP8 is rounded to `dtype`, the model's 16-bit type, as loaders do."""
     stored = slab.weight.stored

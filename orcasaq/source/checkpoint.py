@@ -56,6 +56,11 @@ class Checkpoint:
     def expert_count(self) -> int | None:
         return self.setting("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 
+    @property
+    def active_experts(self) -> int | None:
+        """For each token."""
+        return self.setting("num_experts_per_tok", "moe_topk", "moe_top_k", "moe_k", "top_k")
+
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())

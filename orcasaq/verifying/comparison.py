@@ -11,16 +11,18 @@ from ..artifact.reader import BuildReader
 from ..errors import OrcaError, some
 from ..formats.dtypes import widen
 from ..formats.encoded import Encoded
+from ..formats.quant import GROUP_SIZES, Quant
 from ..planning.copying import find_repack
 from ..planning.entries import Entry
 from ..planning.layout import Layout
 from ..planning.roles import LINEAR_ROLES
 from ..planning.tensors import ModelTensor
 from ..results import Verification
+from ..rounding.calibration import BITS_WORTH_CORRECTING
 from ..rounding.importance import importance
 from ..rounding.kernels.matrices import dequantize, quantize
 from ..rounding.methods import Copy, Quantize, Repack, Rounding
-from ..rounding.slabs import copy_slab, decode_slab, round_trip
+from ..rounding.slabs import copy_slab, decode_slab
 from ..source.formulas import Formula
 from ..source.slabs import Slab
 from ..threads import default_threads, map_in_order
@@ -77,7 +79,7 @@ def _entry_in(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> Entry
     repack = find_repack(layout, tensor)
     if manifest and isinstance(repack, Repack) and repack.quant == quant:
         return Entry(tensor, repack)
-    rounding = manifest.rounding.at(manifest.bits, quant.bits) if manifest else Rounding.CALIBRATED
+    rounding = manifest.rounding if manifest else Rounding.CALIBRATED
     return Entry(tensor, Quantize(quant, rounding, dtype if dtype == "F16" else "BF16"))
 
 
@@ -93,8 +95,11 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
             check = partial(_repack_fault, layout)
         elif reader.manifest and not reader.manifest.source.checksum and not action.rounding.needs_data:
             # Without a checksum, only rounding it again can tell this source from a fine-tune of it.
+            action = action._replace(rounding=action.rounding.in_format_1(action.quant.bits))
             check = partial(_reproduction_fault, layout, action, _importance_in_format_1(layout, tensor))
         else:
+            if action.rounding.needs_data and _makes_up_for_its_inputs(reader, layout, tensor):
+                action = action._replace(quant=Quant(BITS_WORTH_CORRECTING, min(GROUP_SIZES)))
             check = partial(_rounding_fault, layout, action)
         for slab, values in reader.pieces(tensor):
             if fault := check(slab, values):
@@ -102,6 +107,18 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
     except OrcaError as error:
         return str(error)
     return None
+
+
+def _makes_up_for_its_inputs(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
+    """Such a matrix may be as far from the source as those are."""
+    if (tensor.role, tensor.projection) != ("routed", "down"):
+        return False
+    for other in layout.tensors:
+        if (other.role, other.layer) == ("routed", tensor.layer):
+            quants = [reader.quant(form) for form in reader.counterparts(layout, other)]
+            if any(quant and quant.bits <= BITS_WORTH_CORRECTING for quant in quants):
+                return True
+    return False
 
 
 def _importance_in_format_1(layout: Layout, tensor: ModelTensor) -> np.ndarray:
@@ -128,7 +145,8 @@ def _repack_fault(layout: Layout, slab: Slab, values: np.ndarray) -> str | None:
 def _reproduction_fault(
     layout: Layout, action: Quantize, column_importance: np.ndarray, slab: Slab, values: np.ndarray
 ) -> str | None:
-    expected = round_trip(slab, layout.source.store.read, action, column_importance)
+    (packed,) = quantize(slab.encoded(layout.source.store.read), [action], column_importance, plainly=True)
+    expected = dequantize(packed, action.quant)
     changed = np.count_nonzero(values != expected) / values.size
     return None if changed <= _MOST_CHANGED else f"{changed:.1%} of its weights aren't what {action.rounding} gives"
 

@@ -128,6 +128,17 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def count_less(_: Any, a: Any, b: Any) -> Any:
+    """In how many lanes."""
+
+    def emit(builder: Any, x: Any, y: Any) -> Any:
+        flags = builder.bitcast(_less(builder, x, y), ir.IntType(LANES))
+        return builder.zext(builder.ctpop(flags), _INT)
+
+    return _emit(types.int32(FLOATS, FLOATS), emit)
+
+
+@intrinsic
 def rint(_: Any, value: Any) -> Any:
     return _emit(FLOATS(value), _llvm("rint"))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .compiling import inlined, kernel
-from .fit import fit_nearest, fit_search
+from .fit import MOST_BITS_FOR_GAIN, fit_nearest, fit_search, round_to_grid, stress_quiet_columns, with_unit_gain
 from .float_modes import round_to_floats
 from .lanes import LANES, Lanes, fma, load, splat, store
 from .tiles import TILE_COLUMNS, CodeBuffer, decode_tile, pack_group, read_rows, shorten, unpack_code, write_rows
@@ -11,16 +11,38 @@ from .tiles import TILE_COLUMNS, CodeBuffer, decode_tile, pack_group, read_rows,
 FIT_NEAREST = 0
 FIT_SEARCH = 1
 FIT_FLOAT_MODE = 2
+FIT_PLAIN_SEARCH = 3
 _BF16_DROPPED_BITS = 16
 
 
 @inlined
-def _fit(
-    method: int, group: np.ndarray, size: int, top: float, importance: np.ndarray, dropped_bits: int
+def _round_group(
+    method: int,
+    group: np.ndarray,
+    size: int,
+    bits: int,
+    importance: np.ndarray,
+    dropped_bits: int,
+    room: np.ndarray,
+    words: np.ndarray,
 ) -> tuple[Lanes, Lanes]:
-    if method == FIT_SEARCH:
-        return fit_search(group, size, top, importance, dropped_bits)
-    return fit_nearest(group, size, top)
+    """Packs its codes into `words`, and returns its scale and bias."""
+    top = np.float32((1 << bits) - 1)
+    if method == FIT_FLOAT_MODE:
+        scale = round_to_floats(group, size, bits, room)
+        pack_group(room, size, splat(1.0), splat(0.0), bits, words, 0)
+        return scale, splat(0.0)
+    if method == FIT_NEAREST:
+        scale, bias = fit_nearest(group, size, top)
+    else:
+        if method == FIT_SEARCH:
+            stress_quiet_columns(group, size, importance, room)
+        scale, bias = fit_search(group, size, top, room if method == FIT_SEARCH else importance, dropped_bits)
+    pack_group(group, size, scale, bias, bits, words, 0)
+    if method == FIT_SEARCH and bits <= MOST_BITS_FOR_GAIN:
+        round_to_grid(group, size, top, scale, bias, room)
+        return with_unit_gain(group, size, importance, room, scale, bias)
+    return scale, bias
 
 
 @kernel
@@ -31,7 +53,7 @@ def quantize_matrix(
     scale_offsets: np.ndarray,
     words: np.ndarray,
     tile: np.ndarray,
-    group_codes: np.ndarray,  # Room for one group.
+    room: np.ndarray,  # For one group.
     settings: np.ndarray,  # [outputs, 3]: bits, group size, and which fit
     importance: np.ndarray,  # [columns]
     band_codes: np.ndarray,  # [outputs, ...]: the band being worked on, one vector a word
@@ -50,17 +72,11 @@ def quantize_matrix(
                 bits = settings[output, 0]
                 size = settings[output, 1]
                 method = settings[output, 2]
-                top = np.float32((1 << bits) - 1)
                 for column in range(first, stop, size):
                     group = tile[(column - first) * LANES :]
-                    at = column * bits // 32 * LANES
-                    if method == FIT_FLOAT_MODE:
-                        scale = round_to_floats(group, size, bits, group_codes)
-                        pack_group(group_codes, size, splat(1.0), splat(0.0), bits, band_codes[output], at)
-                        bias = splat(0.0)
-                    else:
-                        scale, bias = _fit(method, group, size, top, importance[column:], buffer.dropped_bits)
-                        pack_group(group, size, scale, bias, bits, band_codes[output], at)
+                    packed = band_codes[output][column * bits // 32 * LANES :]
+                    weights = importance[column:]
+                    scale, bias = _round_group(method, group, size, bits, weights, buffer.dropped_bits, room, packed)
                     if buffer.dropped_bits == _BF16_DROPPED_BITS:  # A scale's code is a byte, which BF16 holds.
                         scale = shorten(scale, _BF16_DROPPED_BITS)
                         bias = shorten(bias, _BF16_DROPPED_BITS)
@@ -91,17 +107,6 @@ def decode_matrix(
             store(largest, 0, max(seen, load(largest, 0)))
             count = min(TILE_COLUMNS, buffer.columns - first)
             write_rows(tile, count, values, row * buffer.columns + first, buffer.columns)
-
-
-@kernel
-def pack_matrix(
-    codes: np.ndarray, columns: int, bits: int, unpacked_band: np.ndarray, packed_band: np.ndarray, packed: np.ndarray
-) -> None:
-    row_words = columns * bits // 32
-    for row in range(0, len(codes) // columns, LANES):
-        read_rows(codes, row * columns, columns, columns, unpacked_band)
-        pack_group(unpacked_band, columns, splat(1.0), splat(0.0), bits, packed_band, 0)
-        write_rows(packed_band, row_words, packed, row * row_words, row_words)
 
 
 @kernel

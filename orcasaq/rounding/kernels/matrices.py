@@ -36,13 +36,18 @@ _CODE_FORMATS = {
 }
 
 
-def quantize(matrix: Encoded, actions: Sequence[Quantize], importance: np.ndarray | None = None) -> list[Packed]:
-    """One result for each action, which all have one dtype. Without `importance`, every column counts the same."""
+def quantize(
+    matrix: Encoded, actions: Sequence[Quantize], importance: np.ndarray | None = None, plainly: bool = False
+) -> list[Packed]:
+    """One result for each action, which all have one dtype. Without `importance`, every column counts the same.
+
+    With `plainly`, a search minds only the weighted error, as it did for builds of format 1.
+    """
     rows, columns = matrix.shape
     dtype = actions[0].dtype
     if importance is None:
         importance = np.ones(columns, np.float32)
-    settings = np.array([(each.quant.bits, each.quant.group_size, _fit_of(each)) for each in actions])
+    settings = np.array([(each.quant.bits, each.quant.group_size, _fit_of(each, plainly)) for each in actions])
     most_words = max(action.quant.words(columns) for action in actions)
     most_groups = max(action.quant.groups(columns) for action in actions)
     padded_rows = _whole_bands(rows)
@@ -65,12 +70,7 @@ def quantize(matrix: Encoded, actions: Sequence[Quantize], importance: np.ndarra
     for action, its_codes, its_grids in zip(actions, codes, grids):
         weight = its_codes[: rows * action.quant.words(columns)].reshape(rows, -1)
         fitted = its_grids[:, : rows * action.quant.groups(columns)]
-        if dtype == "F16":  # The loop rounds only to BF16, as F16 has subnormals to mind.
-            with np.errstate(over="ignore"):
-                fitted = fitted.astype(np.float16).astype(np.float32)
-        if not np.isfinite(fitted).all():
-            raise NotFinite("values too large for 16-bit floats")
-        scales, biases = fitted.reshape(2, rows, -1)
+        scales, biases = as_16_bits(fitted, dtype).reshape(2, rows, -1)
         results.append(
             Packed(weight, scales, biases) if action.quant.is_affine else Packed(weight, scales.astype(np.uint8))
         )
@@ -85,16 +85,6 @@ def decode(matrix: Encoded, dtype: str, out: np.ndarray | None = None) -> np.nda
     loops.decode_matrix(*_source_arguments(matrix, dtype), values.ravel(), largest)
     _check_codes(largest, matrix.dtype)
     return _first_rows(values, rows, out)
-
-
-def pack(codes: np.ndarray, quant: Quant) -> np.ndarray:
-    """Whole numbers, one for each weight, as the `weight` of a `Packed`."""
-    rows, columns = codes.shape
-    packed = np.empty((_whole_bands(rows), quant.words(columns)), np.uint32)
-    unpacked_band = aligned((columns * LANES,), np.float32)
-    packed_band = aligned((columns * LANES,), np.uint32)
-    loops.pack_matrix(_flat_bands(codes, np.float32), columns, quant.bits, unpacked_band, packed_band, packed.ravel())
-    return packed[:rows]
 
 
 def dequantize(packed: Packed, quant: Quant, out: np.ndarray | None = None) -> np.ndarray:
@@ -125,8 +115,25 @@ def as_encoded(packed: Packed, quant: Quant) -> Encoded:
     return Encoded(packed.weight.view(np.uint8), mode.code_dtype, scales, np.arange(columns) // quant.group_size)
 
 
-def _fit_of(action: Quantize) -> int:
-    return _FITS[action.rounding] if action.quant.is_affine else loops.FIT_FLOAT_MODE
+def as_16_bits(grids: np.ndarray, dtype: str) -> np.ndarray:
+    """Scales or biases from a loop. Those round only to BF16, as F16 has subnormals to mind."""
+    if dtype == "F16":
+        with np.errstate(over="ignore"):
+            grids = grids.astype(np.float16).astype(np.float32)
+    if not np.isfinite(grids).all():
+        raise NotFinite("values too large for 16-bit floats")
+    return grids
+
+
+def dropped_bits(dtype: str) -> int:
+    """Of a float32's mantissa."""
+    return _CODE_FORMATS["F32"].mantissa_bits - _CODE_FORMATS[dtype].mantissa_bits
+
+
+def _fit_of(action: Quantize, plainly: bool) -> int:
+    if not action.quant.is_affine:
+        return loops.FIT_FLOAT_MODE
+    return loops.FIT_PLAIN_SEARCH if plainly and action.rounding is Rounding.SEARCH else _FITS[action.rounding]
 
 
 def _source_arguments(matrix: Encoded, dtype: str) -> tuple[object, ...]:
@@ -148,7 +155,7 @@ def _source_arguments(matrix: Encoded, dtype: str) -> tuple[object, ...]:
         transposed=transposed,
         element_bits=4 if is_nibbles else 8 * size,
         mantissa_bits=_CODE_FORMATS[matrix.dtype].mantissa_bits,
-        dropped_bits=_CODE_FORMATS["F32"].mantissa_bits - _CODE_FORMATS[dtype].mantissa_bits,
+        dropped_bits=dropped_bits(dtype),
     )
     scales = _pad(matrix.scales, 1, LANES)
     scale_offsets = matrix.blocks * scales.shape[1]
