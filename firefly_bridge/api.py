@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from orcasaq.errors import naming_extras
 
+from . import defaults
 from .environment import prepare_torch
 
 if TYPE_CHECKING:
@@ -20,8 +21,8 @@ def evaluate(
     source: str | Path,
     text: str | Path | None = None,
     *,
-    max_tokens: int = 16384,
-    window: int = 256,
+    max_tokens: int = defaults.EVALUATION_TOKENS,
+    window: int = defaults.EVALUATION_WINDOW,
     revision: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
@@ -79,8 +80,8 @@ def audit(
     target_size: int | str | Iterable[int | str] | None = None,
     context: int | str | None = None,
     scheme: str | None = None,
-    max_tokens: int = 896,
-    window: int = 128,
+    max_tokens: int = defaults.AUDIT_TOKENS,
+    window: int = defaults.AUDIT_WINDOW,
     max_measurements: int = 0,
     family: str | Path | None = None,
     revision: str | None = None,

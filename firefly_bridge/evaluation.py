@@ -11,7 +11,7 @@ import numpy as np
 from orcasaq.artifact.evaluation import EVALUATION_PLOT, Evaluation, TextRecord, is_chance, write_evaluation
 from orcasaq.artifact.naming import find_builds
 from orcasaq.artifact.reader import BuildReader
-from orcasaq.documents import write_atomically
+from orcasaq.documents import digest, write_atomically
 from orcasaq.errors import OrcaError
 from orcasaq.planning.tracing.tracer import find_layout
 from orcasaq.plots import frontier_plot
@@ -21,8 +21,10 @@ from orcasaq.verifying.identity import SourceIdentity
 
 from . import texts
 from .bootstrap import Estimate, estimate_mean, estimate_percentile
+from .running.bookmark import Bookmark
+from .running.branches import Trial
 from .running.built import Built
-from .running.measure import Measurement, measure, vocabulary_size
+from .running.measure import Measurement, measure_trials, vocabulary_size
 from .running.runner import Runner
 from .running.variants import Candidate
 
@@ -53,8 +55,9 @@ def evaluate_builds(
     device: str,
     dtype: str,
     progress: bool,
+    resume_in: Path | None = None,
 ) -> list[EvaluatedBuild]:
-    """The arguments are those of `firefly_bridge.evaluate`."""
+    """The arguments are those of `firefly_bridge.evaluate`, and a folder in which to save an unfinished read."""
     readers = _open_builds(builds)
     corpus = texts.read_corpus(texts.EVALUATION if text is None else text)
     _refuse_calibration_text(readers, corpus)
@@ -70,7 +73,10 @@ def evaluate_builds(
 
     identity = SourceIdentity(layout, progress)
     runner.loader.surveyor = identity.surveyor
-    reference, *measurements = measure(runner, [{}, *candidates], batches, label="Evaluating" if progress else None)
+    bookmark = _bookmark(resume_in, readers, runner, batches) if resume_in else None
+    trial = Trial([{}, *candidates], batches)
+    (results_of_trial,) = measure_trials(runner, [trial], label="Evaluating" if progress else None, bookmark=bookmark)
+    reference, *measurements = results_of_trial
     _refuse_wrong_source(readers, identity.is_source_of)  # Only now is the source's checksum known.
     identity.refuse_damage()
     warnings = warn_of_chance(reference.perplexity, runner, progress)
@@ -82,6 +88,8 @@ def evaluate_builds(
         evaluation = summarize(measured, reference, used, runner.dtype_name, reader.tensor_bytes)
         results.append(EvaluatedBuild(place, reader, evaluation, warnings))
     _save(results)
+    if bookmark:
+        bookmark.discard()
     return results
 
 
@@ -128,6 +136,12 @@ def summarize(
         top1=top1.value,
         top1_interval=top1.interval,
     )
+
+
+def _bookmark(folder: Path, readers: Readers, runner: Runner, batches: list[texts.Batch]) -> Bookmark:
+    builds = [reader.manifest and reader.manifest.crc32 for reader in readers.values()]
+    tokens = [batch.ids.tolist() for batch in batches]
+    return Bookmark(folder / ".evaluation", digest([builds, tokens, runner.layout.source.file_stamps()]))
 
 
 def _perplexity_change(measured: Measurement, reference: Measurement) -> Estimate:

@@ -4,11 +4,9 @@ Each imports its work when it is called, so that importing the package, and `orc
 """
 
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import OrcaError, naming_extras
 from .runtimes.process import start_probe
 
 if TYPE_CHECKING:
@@ -85,7 +83,7 @@ def convert(
     out: str | Path,
     bits: int | str | Iterable[int] | None = None,
     policy: "str | Path | Policy | None" = None,
-    rounding: str = "search",
+    rounding: str | None = None,
     *,
     mac: int | str | Iterable[int | str] | None = None,
     target_size: int | str | Iterable[int | str] | None = None,
@@ -97,8 +95,10 @@ def convert(
     family: str | Path | None = None,
     revision: str | None = None,
     runtime_check: bool = True,
+    best: bool = False,
     force: bool = False,
     calib: str | Path | None = None,
+    text: str | Path | None = None,
     max_tokens: int | None = None,
     window: int | None = None,
     device: str = "auto",
@@ -110,10 +110,12 @@ def convert(
 
     Args:
         out: The build's folder. Several builds go in folders in it, such as 4bit, mac128 and 96GB.
-        rounding: "search", which needs no data; "nearest", as `mx.quantize` does; or "calibrated".
+        rounding: "search", the default, which needs no data; "nearest", as `mx.quantize` does; or "calibrated".
+        best: Whether to audit the source, fit each build's widths to that, calibrate, and evaluate.
         force: Whether to replace a different or damaged build of ours, or another unfinished job.
         calib: Text for calibrated rounding: a file, a folder or hf://datasets/... The default is the built-in text.
-        max_tokens: The most of that text to use. The default is 32,768.
+        text: With `best`, the text to evaluate on. The default is the built-in one.
+        max_tokens: The most calibration text to use. The default is 32,768.
         window: How many of its tokens the model sees together. The default is 512.
         device: Where calibration runs the model: "auto", "cuda", "mps" or "cpu".
         threads: The default is one a core, or 8 for a Hub source.
@@ -121,7 +123,7 @@ def convert(
         progress: Whether to show notes, warnings and progress bars on stderr.
 
     Returns:
-        What `plan` returns, with each build's folder as its `path`.
+        What `plan` returns, with each build's folder as its `path`, and with `best` its `evaluation`.
 
     Raises:
         OrcaError: For bad input, a damaged source, or a folder that holds something else.
@@ -130,26 +132,27 @@ def convert(
     start_probe()
     from concurrent.futures import ThreadPoolExecutor
 
+    from .converting.options import Options
     from .planning.planner import make_plan, with_loading_checked
     from .planning.request import Request
-    from .planning.summary import summarize
-    from .progress import tell
-    from .rounding.methods import Rounding
 
-    method = Rounding.parse(rounding)
-    is_calibrated = method.needs_data
-    if not is_calibrated and (calib, max_tokens, window) != (None, None, None):
-        raise OrcaError("calibration text, --max-tokens and --window are used only by --rounding calibrated")
-    if scheduler and is_calibrated:
-        raise OrcaError("calibrated rounding runs the model layer by layer, so it can't use a cluster")
-    if threads is not None and threads < 1:
-        raise OrcaError(f"threads must be at least 1, not {threads}")
-    folder = Path(out).expanduser()
+    options = Options(
+        best=best,
+        force=force,
+        calib=calib,
+        text=text,
+        max_tokens=max_tokens,
+        window=window,
+        device=device,
+        threads=threads,
+        scheduler=scheduler,
+        progress=progress,
+    )
     request = Request(
         source,
         bits,
         policy,
-        method,
+        options.rounding_for(rounding, mode),
         mac=mac,
         target_size=target_size,
         context=context,
@@ -166,35 +169,10 @@ def convert(
 
     with ThreadPoolExecutor(1) as pool:  # The runtime answers while numba starts up.
         checking = pool.submit(checked_plan)
-        from .converting.converter import write_builds
-        from .converting.workers import Threads, Workers
-        from .threads import threads_to_read
+        from .converting.conversion import Conversion
 
         planned = checking.result()
-    if progress:
-        tell("\n".join([*planned.notes, *planned.warnings]))
-
-    with ExitStack() as stack, naming_extras():
-        calibrator = None
-        if is_calibrated:
-            from firefly_bridge.environment import prepare_torch
-
-            prepare_torch()
-            from firefly_bridge.calibrate.calibrator import FeedbackCalibrator
-
-            calibrator = FeedbackCalibrator(planned.layout, calib, device, max_tokens, window)
-            planned = planned.calibrating(calibrator.tensors)
-            if progress and calibrator.note:
-                tell(calibrator.note)
-        workers: Workers = Threads(threads or threads_to_read(planned.layout.source.store))
-        if scheduler:
-            from .converting.cluster import Cluster
-
-            workers = stack.enter_context(closing(Cluster(scheduler, folder)))
-        folders = write_builds(planned, folder, workers, calibrator, force=force, progress=progress)
-    if progress and planned.warnings:
-        tell("\n".join(f"Warning: {warning}" for warning in planned.warnings))
-    return summarize(planned, folders).model_dump()
+    return Conversion(request, options, Path(out).expanduser()).run(planned)
 
 
 def verify(build: str | Path, source: str | Path | None = None, *, revision: str | None = None) -> "list[Verification]":

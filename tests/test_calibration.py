@@ -193,16 +193,16 @@ def test_several_widths_resume_to_the_same_bytes(release, tmp_path, out, monkeyp
 
 def test_the_hessian_equals_a_sum_over_tokens():
     torch.manual_seed(0)
-    rows = torch.randn(90, 8) * torch.logspace(0, 2, 90)[:, None]
+    rows = torch.randn(90, 32) * torch.logspace(0, 2, 90)[:, None]
     shares = torch.rand(90) * (torch.arange(90) % 9 > 0)  # Every ninth token is padding.
-    prior = torch.linspace(0.5, 1.5, 8)
-    moment = np.zeros((8, 8))
+    prior = torch.linspace(0.5, 1.5, 32)
+    moment = np.zeros((32, 32))
     for row, share in zip(rows.double().numpy(), shares.tolist()):
         moment += share * np.outer(row, row) / np.linalg.norm(row)
     tokens = (shares.sum() ** 2 / shares.square().sum()).item()
-    trust = tokens / (tokens + 1.5 * 8)
-    expected = trust * moment * 8 / np.trace(moment) + (1 - trust) * np.diag(prior.numpy())
-    expected *= np.where(np.eye(8), 1, 0.7 + 0.2 * trust)
+    trust = tokens / (tokens + 1.5 * 32)
+    expected = trust * moment * 32 / np.trace(moment) + (1 - trust) * np.diag(prior.numpy())
+    expected *= np.where(np.eye(32), 1, 0.7 + 0.2 * trust)
     moments = Products(2, prior.device)  # The first of the two sees nothing.
     for part in (slice(5), slice(5, 80), slice(80, 90)):
         counts = [0, len(rows[part])]

@@ -88,6 +88,9 @@ def test_chats_go_through_the_models_template(releases):
     tokenizer.chat_template = "{{ raise_exception('No users!') }}"
     with pytest.raises(OrcaError, match="refuses a chat that begins user, assistant: No users!"):
         seen()
+    assert texts.cut_windows(corpus._replace(name="built-in"), tokenizer, 500, 500)
+    tokenizer.chat_template = """{{ "It's " + strftime_now('%B %d, %Y') + strftime_now("/%y") }}"""
+    assert seen() == "It's January 01, 2025/25"
 
 
 def test_a_long_window_is_filled_from_one_passage(releases):

@@ -1,85 +1,122 @@
-"""Regenerate the table and plot of KL against size in docs/, for one model.
+"""Regenerate the tables and plot of KL against size in docs/, for one model.
 
-python -m tools.quality MODEL WORK_FOLDER docs/quality-NAME --text MORE.txt
+python -m tools.quality MODEL WORK_FOLDER docs/quality-NAME --text MORE.txt --kinds FOLDER
 
-Builds and results are kept in WORK_FOLDER, so an interrupted run carries on.
+FOLDER has a file for each kind of text. Builds and results are kept in WORK_FOLDER, so an interrupted run carries on.
 """
 
 import json
 import shutil
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import mlx_lm
+import torch
 import typer
 from safetensors.torch import load_file, save_file
 
 import orcasaq
-from firefly_bridge import audit, evaluate, texts
+from firefly_bridge import evaluate, texts
+from firefly_bridge.running.experts import Observer
+from firefly_bridge.running.watching import StackWatch
 from orcasaq.documents import json_bytes, without_keys, write_atomically
 from orcasaq.planning.planner import make_plan
+from orcasaq.planning.policy import Policy
 from orcasaq.planning.request import Request
 from orcasaq.planning.sizing import overhead
-from orcasaq.plots import frontier_plot
+from orcasaq.source.checkpoint import open_checkpoint
 
 from .encode_fp8 import decode_fp8, encode_release
+from .quality_pages import BASELINE, BEST, BY_KIND, CASES, RIVALS, SIZED, Results, write_docs
 
 TOKENS = 16384
+TOKENS_OF_A_KIND = 4096
 PASSAGE_CHARACTERS = 2000
-BASELINE = "orcasaq, nearest"
-SIZED = "balanced, sized"
+# For each column, with GLM-5.3-Flash on 25,000 tokens: what an expert sees, and about what its whole layer does.
+STARVED_EXPERT_TOKENS = 0.17
+STARVED_LAYER_TOKENS = 8
 
 Maker = Callable[[Path], object]  # Writes one method's builds into a folder, each in a folder of its own.
 Recipes = dict[str, dict[str, Any]]  # Arguments of mlx_lm.convert, by the build's name.
-Results = dict[str, dict[str, Any]]  # Evaluations, by the method's label and then the build's name.
 
 
 class Method(NamedTuple):
-    policy: str  # The fitted one comes from an audit.
+    policy: str
     rounding: str
     bits: str
 
 
 OURS = {
     BASELINE: Method("orcasaq", "nearest", "8,6,5,4,3,2"),
-    "orcasaq, search": Method("orcasaq", "search", "8,6,5,4,3,2"),
-    "always-on, search": Method("always-on", "search", "4,3"),
-    "balanced, search": Method("balanced", "search", "4"),
-    "orcasaq, calibrated": Method("orcasaq", "calibrated", "4,3"),
-    "fitted, nearest": Method("fitted", "nearest", "4"),
-    "fitted, calibrated": Method("fitted", "calibrated", "4"),
+    "orcasaq, search": Method("orcasaq", "search", "4,3,2"),
+    "orcasaq, calibrated": Method("orcasaq", "calibrated", "4"),
 }
-
-
-# Each of these builds gets a sized one of no more bytes to be compared with.
-RIVALS = {
-    "as orcasaq 4bit": (BASELINE, "4bit"),
-    **{f"as mlx-lm {name}": ("mlx-lm -q", name) for name in ("6bit", "5bit", "4bit", "3bit")},
-    **{f"as {name}": ("mlx-lm mixed", name) for name in ("mixed_4_6", "mixed_3_6", "mixed_3_4")},
-}
-
-
-def make_sized(release: Path, results: Results, out: Path) -> None:
-    plan = make_plan(Request(release, 2, "balanced"))
-    beside_tensors = overhead(plan.builds[0], plan.side_files)
-    for name, (label, rival) in RIVALS.items():
-        orcasaq.convert(release, out / name, target_size=results[label][rival]["tensor_bytes"] + beside_tensors)
 
 
 def make_ours(release: Path, method: Method, out: Path) -> None:
-    policy = method.policy
-    if policy == "fitted":
-        fitted = out.parent / "audit" / "policy.yaml"
-        if not fitted.exists():
-            audit(release, fitted.parent, rounding="nearest")
-        policy = str(fitted)
     if "," not in method.bits:  # `convert` makes a folder for each width only if there are several.
         out = out / f"{method.bits}bit"
-    orcasaq.convert(release, out, method.bits, policy, method.rounding)
+    orcasaq.convert(release, out, method.bits, method.policy, method.rounding)
+
+
+def sizes_for(release: Path, label: str, results: Results) -> dict[str, int]:
+    """Target sizes that leave each of the method's builds no more tensor bytes than its rival has."""
+    plan = make_plan(Request(release, 2, "balanced"))
+    beside_tensors = overhead(plan.builds[0], plan.side_files)
+    sizes = {}
+    for name, (rival_label, rival) in RIVALS[label].items():
+        sizes[name] = results[rival_label][rival]["tensor_bytes"] + beside_tensors
+    return sizes
+
+
+def make_sized(release: Path, results: Results, out: Path) -> None:
+    for name, size in sizes_for(release, SIZED, results).items():
+        orcasaq.convert(release, out / name, target_size=size)
+
+
+def make_best(release: Path, results: Results, out: Path) -> None:
+    sizes = sizes_for(release, BEST, results)
+    made = orcasaq.convert(release, out.with_name("best-builds"), target_size=sizes.values(), best=True)
+    out.mkdir(exist_ok=True)
+    for name, build in zip(sizes, made["builds"], strict=True):
+        shutil.copytree(build["path"], out / name, dirs_exist_ok=True)
+
+
+def case_policy(label: str) -> Policy:
+    case = CASES[label]
+    rules = [{"role": "attention", "bits": case.attention_bits}]
+    return Policy.model_validate({"name": "case", "base_bits": case.expert_bits, "group_size": 64, "rules": rules})
+
+
+def make_case(release: Path, label: str, out: Path) -> None:
+    convert = partial(orcasaq.convert, release, policy=case_policy(label))
+    for rounding in CASES[label].roundings:
+        if rounding == "starved":
+            with starved_experts(release) as tokens:
+                convert(out / rounding, rounding="calibrated", max_tokens=tokens)
+        else:
+            convert(out / rounding, rounding=rounding)
+
+
+@contextmanager
+def starved_experts(release: Path) -> Iterator[int]:
+    """Experts are shown only some of their tokens. Gives the number of tokens to calibrate on."""
+    source = open_checkpoint(release)
+    assert source.expert_count and source.active_experts
+    share = STARVED_EXPERT_TOKENS / STARVED_LAYER_TOKENS * source.expert_count / source.active_experts
+    observer = StackWatch.observer
+
+    def thinned(watch: StackWatch[Any], mask: torch.Tensor) -> Observer:
+        is_shown = torch.rand(len(mask), generator=torch.Generator().manual_seed(0)) < share
+        return observer(watch, mask * is_shown.to(mask.device))
+
+    with patch.object(StackWatch, "observer", thinned):
+        yield STARVED_LAYER_TOKENS * source.text_config["hidden_size"]
 
 
 def make_with_mlx_lm(release: Path, recipes: Recipes, out: Path) -> None:
@@ -115,6 +152,9 @@ def makers(release: Path, results: Results) -> dict[str, Maker]:
     found["mlx-lm -q"] = partial(make_with_mlx_lm, release, uniform | {"5bit": {"q_bits": 5}, "6bit": {"q_bits": 6}})
     found["mlx-lm mixed"] = partial(make_with_mlx_lm, release, mixed)
     found[SIZED] = partial(make_sized, release, results)
+    found[BEST] = partial(make_best, release, results)
+    for label in CASES if open_checkpoint(release).expert_count else ():
+        found[label] = partial(make_case, release, label)
     if find_spec("optiq"):  # pip install --no-deps mlx-optiq: it pins an older transformers.
         found["mlx-optiq range search"] = partial(make_with_optiq, release, uniform)
     return found
@@ -138,66 +178,43 @@ def write_text(path: Path, more: Path | None) -> None:
     write_atomically(path, "\n".join(lines).encode())
 
 
-def table_row(results: Results, label: str, name: str) -> str:
-    result = results[label][name]
-    kl = result["kl_mean"]
-    low, high = result["kl_mean_interval"]
-    gain = ""
-    if label == SIZED or label in OURS:  # Other tools' builds have no counterpart in the baseline.
-        rival_label, rival = RIVALS[name] if label == SIZED else (BASELINE, name)
-        gain = f"{results[rival_label][rival]['kl_mean'] / kl:.2f}"
-    cells = [
-        label,
-        name,
-        f"{result['tensor_bytes'] / 1e6:.1f}",
-        f"{kl:.4f} [{low:.4f}, {high:.4f}]",
-        gain,
-        f"{result['perplexity_change']:+.1%}",
-        f"{result['top1']:.1%}",
-    ]
-    return f"| {' | '.join(cells)} |"
+def folder_of(work: Path, label: str) -> Path:
+    return work / label.replace(", ", "-").replace(" ", "-")
 
 
-def write_docs(stem: Path, model: str, results: Results) -> None:
-    first = results[BASELINE]["4bit"]
-    lines = [
-        f"# KL against size: {model}\n",
-        f"Written by `tools/quality.py`; [quality.md](quality.md) has the method. {first['text']['tokens']:,} tokens, "
-        f"source perplexity {first['source_perplexity']:.2f}.\n",
-        "A sized build's KL is so many times lower than that of the build that it is named for, and the others' than "
-        f"that of `{BASELINE}` at the same base width.\n",
-        f"![KL against size]({stem.name}.png)\n",
-        "| Method | Build | MB | Mean KL [95%] | Times lower | Perplexity | Top-1 |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    series = defaultdict(list)
-    for label, builds in results.items():
-        for name in sorted(builds, key=lambda name: builds[name]["tensor_bytes"], reverse=True):
-            lines.append(table_row(results, label, name))
-            series[label].append((builds[name]["tensor_bytes"], builds[name]["kl_mean"], ""))
-    page = "\n".join(lines) + "\n"
-    write_atomically(stem.with_suffix(".md"), page.encode())
-    write_atomically(stem.with_suffix(".png"), frontier_plot(series))
-
-
-def main(model: str, work: Path, stem: Path, text: Path | None = None) -> None:
-    release = work / "release"
-    if not (release / "config.json").exists():
-        encode_release(model, release)
-    evaluation_text = work / "text.jsonl"
-    write_text(evaluation_text, text)
+def measure_methods(release: Path, work: Path, text: Path) -> Results:
     saved = work / "results.json"
     results = json.loads(saved.read_bytes()) if saved.exists() else {}
     for label, make in makers(release, results).items():
         if label in results:
             continue
-        folder = work / label.replace(", ", "-").replace(" ", "-")
-        make(folder)
-        builds = sorted(path for path in folder.iterdir() if path.is_dir())
-        measured = evaluate(builds, release, evaluation_text, max_tokens=TOKENS)
+        make(folder_of(work, label))
+        builds = sorted(path for path in folder_of(work, label).iterdir() if path.is_dir())
+        measured = evaluate(builds, release, text, max_tokens=TOKENS)
         results[label] = {build.name: result for build, result in zip(builds, measured)}
         write_atomically(saved, json_bytes(results))
-    write_docs(stem, model, results)
+    return results
+
+
+def measure_kinds(release: Path, work: Path, kinds: Path) -> Results:
+    """By the kind of text, and then by method."""
+    saved = work / "kinds.json"
+    results = json.loads(saved.read_bytes()) if saved.exists() else {}
+    builds = [folder_of(work, label) / name for label, name in BY_KIND.items()]
+    for text in sorted(kinds.iterdir()):
+        if text.stem not in results:
+            results[text.stem] = dict(zip(BY_KIND, evaluate(builds, release, text, max_tokens=TOKENS_OF_A_KIND)))
+            write_atomically(saved, json_bytes(results))
+    return results
+
+
+def main(model: str, work: Path, stem: Path, text: Path | None = None, kinds: Path | None = None) -> None:
+    release = work / "release"
+    if not (release / "config.json").exists():
+        encode_release(model, release)
+    write_text(work / "text.jsonl", text)
+    results = measure_methods(release, work, work / "text.jsonl")
+    write_docs(stem, model, results, measure_kinds(release, work, kinds) if kinds else {})
 
 
 if __name__ == "__main__":

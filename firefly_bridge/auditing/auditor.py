@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from orcasaq.documents import digest, prepare_folder
+from orcasaq.planning.plan import Build, Plan
 from orcasaq.progress import tell
 
 from ..evaluation import warn_of_chance
+from ..running.cost import describe_work
 from ..running.variants import planned_candidate
 from .fitting import POLICIES_FOR_EACH_BUILD, Fit, fits_of, plan_contenders
 from .ledger import Ledger, Score, Stage
@@ -22,39 +24,73 @@ _SOURCE = "the source"
 
 
 def run_audit(request: AuditRequest, folder: Path, progress: bool) -> Report:
-    subject = open_subject(request)
-    sites, skipped = measurable_sites(subject)
-    probe = make_probe(subject, sites)
-    roles = sites_by_role(sites)
-    each_role_alone = role_candidates(roles, probe)
-    policy_count = 0 if subject.scheme else POLICIES_FOR_EACH_BUILD * len(subject.plan.builds)
-    held_out_count = len(each_role_alone) + policy_count
-    units = units_within(subject, sites, request.max_measurements, held_out_count)
-
-    prepare_folder(folder, subject.plan.layout.source.store.folder)
-    ledger = Ledger(folder, _settings(request, subject), subject.runner, progress)
-    if progress:
-        tell(_cost(subject, len(units), held_out_count))
-    unit_scores, role_scores = ledger.scores(
-        "Units and roles",
-        Stage("Units", {unit: probe.narrow_at(unit.sites) for unit in units}, subject.calibration.batches),
-        Stage("Held out", {_SOURCE: {}, **each_role_alone}, subject.held_out.batches),
-    )
-    source_perplexity = role_scores[_SOURCE].perplexity
-    warnings = warn_of_chance(source_perplexity, subject.runner, progress)
-
-    findings = Findings(
-        warnings=warnings,
-        source_perplexity=source_perplexity,
-        units=unit_scores,
-        payoffs=payoffs_of(roles, probe, role_scores),
-        fits=[] if subject.scheme else _fit_and_compare(subject, probe, unit_scores, ledger),
-        skipped=skipped,
-    )
-    report = make_report(subject, probe, findings)
-    chosen = [fit.fitted.build if fit.wins else fit.prior.build for fit in findings.fits]
-    write_results(folder, report, chosen or list(subject.plan.builds))
+    audit = Audit(request)
+    report, _ = audit.run(folder, progress, announcement=audit.cost() if progress else None)
     return report
+
+
+class Audit:
+    """Making one refuses bad input and settles what is to be measured. No weights are run, and nothing is written."""
+
+    def __init__(self, request: AuditRequest, plan: Plan | None = None) -> None:
+        subject = open_subject(request, plan)
+        sites, self._skipped = measurable_sites(subject)
+        self.subject = subject
+        self._settings = _settings(request, subject)
+        self._probe = make_probe(subject, sites)
+        self._roles = sites_by_role(sites)
+        self._each_role_alone = role_candidates(self._roles, self._probe)
+        policy_count = 0 if subject.scheme else POLICIES_FOR_EACH_BUILD * len(subject.plan.builds)
+        self._held_out_count = len(self._each_role_alone) + policy_count
+        self._units = units_within(subject, sites, request.max_measurements, self._held_out_count)
+
+    @property
+    def measurements(self) -> int:
+        return len(self._units) + self._held_out_count
+
+    @property
+    def work_in_tokens(self) -> int:
+        """A unit shares the source's work up to its own layer, which is half of the model on average."""
+        for_units = len(self._units) * self.subject.calibration.tokens // 2
+        return for_units + self._held_out_count * self.subject.held_out.tokens
+
+    def cost(self) -> str:
+        subject = self.subject
+        return (
+            f"Cost: up to {self.measurements} measurements ({len(self._units)} units on {subject.calibration.tokens:,} "
+            f"tokens, the rest on {subject.held_out.tokens:,}), in two reads of the source. "
+            f"{describe_work(subject.runner, self.work_in_tokens)}"
+        )
+
+    def run(
+        self, folder: Path, progress: bool, force: bool = False, announcement: str | None = None
+    ) -> tuple[Report, list[Build]]:
+        """The report, and the build that it chose for each one asked for. `force` replaces another audit's work."""
+        subject = self.subject
+        probe = self._probe
+        prepare_folder(folder, subject.plan.layout.source.store.folder)
+        ledger = Ledger(folder, self._settings, subject.runner, progress, force)
+        if announcement:
+            tell(announcement)
+        unit_scores, role_scores = ledger.scores(
+            "Units and roles",
+            Stage("Units", {unit: probe.narrow_at(unit.sites) for unit in self._units}, subject.calibration.batches),
+            Stage("Held out", {_SOURCE: {}, **self._each_role_alone}, subject.held_out.batches),
+        )
+        source_perplexity = role_scores[_SOURCE].perplexity
+        findings = Findings(
+            warnings=warn_of_chance(source_perplexity, subject.runner, progress),
+            source_perplexity=source_perplexity,
+            units=unit_scores,
+            payoffs=payoffs_of(self._roles, probe, role_scores),
+            fits=[] if subject.scheme else _fit_and_compare(subject, probe, unit_scores, ledger),
+            skipped=self._skipped,
+        )
+        report = make_report(subject, probe, findings)
+        chosen = [fit.fitted.build if fit.wins else fit.prior.build for fit in findings.fits]
+        chosen = chosen or list(subject.plan.builds)
+        write_results(folder, report, chosen)
+        return report, chosen
 
 
 def _fit_and_compare(subject: Subject, probe: Probe, unit_scores: dict[Unit, Score], ledger: Ledger) -> list[Fit]:
@@ -78,16 +114,3 @@ def _settings(request: AuditRequest, subject: Subject) -> dict[str, Any]:
         "window": request.window,
         "tokenizer": digest([batch.ids.tolist() for batch in batches]),
     }
-
-
-def _cost(subject: Subject, unit_count: int, held_out_count: int) -> str:
-    runner = subject.runner
-    unit_tokens = subject.calibration.tokens
-    held_out_tokens = subject.held_out.tokens
-    # A unit shares the source's work up to its own layer, which is half of the model on average.
-    work = unit_count * unit_tokens // 2 + held_out_count * held_out_tokens
-    return (
-        f"Cost: up to {unit_count + held_out_count} measurements in {runner.dtype_name} on {runner.device} "
-        f"({unit_count} units on {unit_tokens:,} tokens, the rest on {held_out_tokens:,}), "
-        f"about as much as running the model over {work:,} tokens, in two reads of the source."
-    )

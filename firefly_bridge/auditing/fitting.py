@@ -20,8 +20,10 @@ from .units import Unit
 from .verdicts import judge
 
 POLICIES_FOR_EACH_BUILD = 3
-# One layer's figure from a short text is noisy, so it is pulled toward that of its role.
-TRUST_IN_LAYER = 0.8
+# One layer's figure from a short text is pulled toward that of its role. A high one shows that the layer matters, but
+# a low one only that this text didn't need it.
+TRUST_IN_A_HIGH_FIGURE = 0.8
+TRUST_IN_A_LOW_FIGURE = 0.5
 _LEAST_KL = 1e-9  # A unit that measured as nothing still prefers less error.
 
 Contenders = dict[tuple[str, PolicyKind], Build]  # By the build's name, and the kind of policy.
@@ -94,7 +96,9 @@ def factors_by_unit(measured: Mapping[Unit, float], expected: Mapping[Unit, floa
     factors = {}
     for unit in measured:
         of_role = _ratio([other for other in measured if other.role == unit.role], measured, expected)
-        factors[unit] = TRUST_IN_LAYER * _ratio([unit], measured, expected) + (1 - TRUST_IN_LAYER) * of_role
+        own = _ratio([unit], measured, expected)
+        trust = TRUST_IN_A_HIGH_FIGURE if own > of_role else TRUST_IN_A_LOW_FIGURE
+        factors[unit] = trust * own + (1 - trust) * of_role
     return factors
 
 

@@ -67,16 +67,22 @@ class _Contents(Record):
 class Ledger:
     """Measures what it is asked for, unless its folder has that already from the same source and settings."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any], runner: Runner, progress: bool) -> None:
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], runner: Runner, progress: bool, force: bool = False
+    ) -> None:
         self._path = folder / LEDGER
         self._runner = runner
         self._progress = progress
         self._identity = SourceIdentity(runner.layout, progress)
         if self._path.exists():
-            self._contents = _read(self._path)
-            self._refuse_another_audit(settings)
-            return
-        if others := [path.name for path in folder.glob("[!.]*")]:
+            try:
+                self._contents = _read(self._path)
+                self._refuse_another_audit(settings)
+                return
+            except OrcaError:
+                if not force:
+                    raise
+        elif others := [path.name for path in folder.glob("[!.]*")]:
             raise OrcaError(f"{folder} is not empty: it holds {some(others)}. Give another folder")
         self._contents = _Contents(source=record_source(runner.layout.source, None), settings=settings)
         self._save()

@@ -18,6 +18,8 @@ from .roles import Payoff
 from .units import Unit
 from .verdicts import judge_claims
 
+PAGE = "report.html"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
@@ -63,7 +65,7 @@ def write_results(folder: Path, report: Report, chosen: list[Build]) -> None:
         policy = build.policy.model_copy(update={"base_bits": build.bits})  # So that `convert` needs no --bits.
         write_atomically(folder / row.file, policy.to_yaml().encode())
     write_report(folder, report)
-    write_atomically(folder / "report.html", render_page(report).encode())
+    write_atomically(folder / PAGE, render_page(report).encode())
 
 
 def _build_rows(subject: Subject, fits: list[Fit]) -> list[BuildRow]:

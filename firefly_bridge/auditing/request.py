@@ -15,7 +15,7 @@ from orcasaq.planning.roles import LINEAR_ROLES
 from orcasaq.planning.selection import Selection
 from orcasaq.rounding.methods import Rounding
 
-from .. import texts
+from .. import defaults, texts
 from ..bootstrap import FEWEST_WINDOWS
 from ..running.runner import Runner
 from ..running.skeleton import pick_device
@@ -29,12 +29,13 @@ class AuditRequest:
     builds: Request  # As `convert` would be asked for them.
     calib: str | Path | None
     text: str | Path | None
-    scheme: str | None
-    max_tokens: int
-    window: int
-    max_measurements: int
     device: str
-    dtype: str
+    scheme: str | None = None
+    max_tokens: int = defaults.AUDIT_TOKENS
+    window: int = defaults.AUDIT_WINDOW
+    max_measurements: int = 0
+    dtype: str = "auto"
+    probed_bits: int | None = None  # What units are measured at, if not the narrowest build's base width.
 
 
 class Excerpt(NamedTuple):
@@ -60,7 +61,7 @@ class Subject:
     """What is audited, ready to measure."""
 
     plan: Plan  # Its builds are the priors: one for each width, size or Mac, as `convert` would make it.
-    reach: Build  # The narrowest of them, with all that a fit may quantize.
+    reach: Build  # At the base width that is probed, with all that a fit may quantize.
     rounding: Rounding  # As it was asked for. A plan's entries say what each tensor gets.
     scheme: Scheme | None
     runner: Runner
@@ -68,7 +69,7 @@ class Subject:
     held_out: Excerpt
 
 
-def open_subject(request: AuditRequest) -> Subject:
+def open_subject(request: AuditRequest, plan: Plan | None = None) -> Subject:
     """Refuses bad input. No weights are run, and nothing is written."""
     scheme = _torchao_scheme(request)
     calibration_corpus = texts.read_corpus(texts.CALIBRATION if request.calib is None else request.calib)
@@ -76,12 +77,13 @@ def open_subject(request: AuditRequest) -> Subject:
     if texts.overlap(calibration_corpus, held_out_corpus):
         raise OrcaError("the calibration and evaluation texts overlap, and results must come from unseen text")
 
-    plan = make_plan(request.builds)
+    plan = plan or make_plan(request.builds)
     rounding = request.builds.rounding
     narrowest = min(plan.builds, key=lambda build: build.loaded_bytes)
     reach = narrowest
     if scheme is None:
-        reach = Build.at(Selection(plan.layout, opened_up(plan.policy)), narrowest.bits, rounding)
+        bits = request.probed_bits or narrowest.bits
+        reach = Build.at(Selection(plan.layout, opened_up(plan.policy)), bits, rounding)
 
     dtype = dtype_for(request.scheme, request.dtype, pick_device(request.device))
     runner = Runner(plan.layout, request.device, dtype)

@@ -39,5 +39,5 @@ def opening_batches(text: Sequence[Batch], tokenizer: Any, run_tokens: int) -> l
 
 
 def _opening_of_a_chat(tokenizer: Any) -> list[int]:
-    chat = Chat((Message("user", "Hello"),)).rendered(tokenizer)
+    chat = Chat((Message("user", "Hello"),)).rendered(tokenizer, or_plain=True)
     return tokenizer(chat, add_special_tokens=False).input_ids[:1]

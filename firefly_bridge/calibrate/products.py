@@ -6,6 +6,8 @@ from torch.nn.functional import grouped_mm
 
 from ..running.watching import Seen
 
+_PANELS = 4  # A symmetric product is worked out in these many, each only as far as the diagonal.
+
 
 class Products:
     """Each matrix's weighted sum of outer products: of its inputs with themselves, or with other values."""
@@ -51,5 +53,17 @@ class Products:
         sides = [side.index_select(0, order) for side in sides]
         each_matrix = torch.arange(self._matrices, device=order.device)
         ends = torch.searchsorted(in_order, each_matrix, right=True, out_int32=True)
-        sums = grouped_mm(sides[0].T, sides[-1], offs=ends)
+        sums = _gram(sides[0], ends) if len(sides) == 1 else grouped_mm(sides[0].T, sides[1], offs=ends)
         self._sums = sums if self._sums is None else self._sums.add_(sums)
+
+
+def _gram(rows: Tensor, ends: Tensor) -> Tensor:
+    columns = rows.shape[1]
+    height = columns // _PANELS
+    gram = rows.new_empty(len(ends), columns, columns)
+    for start in range(0, columns, height):
+        stop = start + height
+        panel = grouped_mm(rows[:, start:stop].T, rows[:, :stop], offs=ends)
+        gram[:, start:stop, :stop] = panel
+        gram[:, :start, start:stop] = panel[:, :, :start].mT
+    return gram

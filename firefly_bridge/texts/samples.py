@@ -12,6 +12,7 @@ from orcasaq.errors import OrcaError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ANY_DAY = datetime(2025, 1, 1)  # Some templates print the date, and results must not change at midnight.
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)""")
 _TEXT_KEYS = ("text", "content")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _EXCHANGE_KEYS = (
@@ -41,22 +42,32 @@ class Message(NamedTuple):
 class Chat(NamedTuple):
     messages: tuple[Message, ...]
 
-    def rendered(self, tokenizer: Any, for_reply: bool = False) -> str:
-        """As the model sees it. A base model has no template, and gets the messages one after another."""
+    def rendered(self, tokenizer: Any, for_reply: bool = False, or_plain: bool = False) -> str:
+        """As the model sees it. A base model has no template, and gets the messages one after another.
+
+        With `or_plain`, so does a model whose template refuses the chat.
+        """
         if not tokenizer.chat_template:
             return plain(self)
         # A tool's result goes in as the user's, as its call goes in as text.
         messages = [{"role": role.replace("tool", "user"), "content": content} for role, content in self.messages]
         try:
+            template = _TODAY.sub(_on_any_day, tokenizer.get_chat_template())
             return tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=for_reply, strftime_now=_ANY_DAY.strftime
+                messages, chat_template=template, tokenize=False, add_generation_prompt=for_reply
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
+            if or_plain:
+                return plain(self)
             roles = ", ".join(message.role for message in self.messages[:6])
             raise OrcaError(f"the model's chat template refuses a chat that begins {roles}: {error}") from error
 
 
 Sample = str | Chat
+
+
+def _on_any_day(call: re.Match[str]) -> str:
+    return json.dumps(_ANY_DAY.strftime(call["format"]))
 
 
 def plain(sample: Sample) -> str:

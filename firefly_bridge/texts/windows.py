@@ -63,14 +63,14 @@ def _pieces_of_enough(corpus: Corpus, tokenizer: Any, room: int, max_tokens: int
     characters = _CHARACTERS_A_TOKEN * room
     passages = _passages(corpus, characters if max_tokens > _MANY_TOKENS else max(characters, _PASSAGE_CHARACTERS))
     wanted = min(len(passages), math.ceil(max_tokens / room))
-    is_mixed = corpus.name == BUILT_IN
+    is_built_in = corpus.name == BUILT_IN  # Its kinds are mixed already.
     in_chats: set[tuple[int, ...]] = set()
     by_passage: list[list[Ids]] = []
     tokens = 0
-    for number in range(len(passages)) if is_mixed else _from_all_over(len(passages), wanted):
+    for number in range(len(passages)) if is_built_in else _from_all_over(len(passages), wanted):
         if len(by_passage) >= wanted and tokens >= max_tokens:
             break
-        ids = _tokenize(passages[number], tokenizer)
+        ids = _tokenize(passages[number], tokenizer, is_built_in)
         pieces = [ids[start : start + room] for start in range(0, len(ids), room)]
         if isinstance(passages[number], Chat):  # Or a system prompt that they share would be all that is seen.
             pieces = [piece for piece in pieces if tuple(piece) not in in_chats]
@@ -98,11 +98,11 @@ def _passages(corpus: Corpus, characters: int) -> list[str | Chat]:
     return passages
 
 
-def _tokenize(passage: str | Chat, tokenizer: Any) -> Ids:
+def _tokenize(passage: str | Chat, tokenizer: Any, is_built_in: bool) -> Ids:
     """Without the opening that each window gets, which a chat's template may write too."""
     if isinstance(passage, str):
         return tokenizer(passage, add_special_tokens=False).input_ids
-    ids = tokenizer(passage.rendered(tokenizer), add_special_tokens=False).input_ids
+    ids = tokenizer(passage.rendered(tokenizer, or_plain=is_built_in), add_special_tokens=False).input_ids
     return ids[1:] if ids[:1] == opening_of(tokenizer) else ids
 
 

@@ -9,6 +9,8 @@ CONFIG = "config.json"
 BUILD_NAME = re.compile(r"\dbit|mac\d+|\d+(?:\.\d+)?(?:[KMGT]i?B|bytes)")
 JOURNAL = ".orcasaq-journal"  # Present for as long as a conversion is unfinished.
 REPLACED = ".orcasaq-replaced"  # In a build's folder: the one before it, until the conversion has finished.
+AUDIT_FOLDER = "orcasaq-audit"  # In OUT: what --best has measured.
+AUDIT_PAGE = "orcasaq-audit.html"  # In a build's folder: the report that its widths come from.
 _LANGUAGE_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?(?!lm_head)")
 
 

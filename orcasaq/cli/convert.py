@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..artifact.naming import build_label
+from ..artifact.naming import AUDIT_PAGE, build_label
 from ..errors import size_text
 from . import options
 from .output import print_json, say
@@ -14,7 +14,10 @@ def convert(
     out: Annotated[Path, Option("--out", "-o", help="The build's folder. Several go in OUT/4bit, OUT/mac128, ...")],
     bits: options.Bits = None,
     policy: options.Policy = None,
-    rounding: Annotated[str, Option(help="search (needs no data), nearest (as mx.quantize) or calibrated.")] = "search",
+    rounding: Annotated[
+        str | None, Option(help="search (the default), nearest (as mx.quantize) or calibrated.")
+    ] = None,
+    best: Annotated[bool, Option("--best", help="Audit, fit the widths, calibrate and evaluate.")] = False,
     mac: options.Mac = None,
     target_size: options.TargetSize = None,
     context: options.Context = None,
@@ -27,6 +30,7 @@ def convert(
     runtime_check: options.RuntimeCheck = True,
     force: Annotated[bool, Option("--force", help="Replace a different build of ours, or job.")] = False,
     calib: options.Calib = None,
+    text: options.Text = None,
     max_tokens: Annotated[int | None, Option(help="The most calibration text to use.  [default: 32768]")] = None,
     window: Annotated[int | None, Option(help="Tokens that calibration sees together.  [default: 512]")] = None,
     device: options.Device = "auto",
@@ -53,8 +57,10 @@ def convert(
         family=family,
         revision=revision,
         runtime_check=runtime_check,
+        best=best,
         force=force,
         calib=calib,
+        text=text,
         max_tokens=max_tokens,
         window=window,
         device=device,
@@ -67,3 +73,8 @@ def convert(
     for build in summary["builds"]:
         label = build_label(build["name"])
         say(f"{build['path']}: {label}, policy {build['policy']}, {size_text(build['tensor_bytes'])}")
+        if figures := build.get("evaluation"):
+            say(
+                f"  KL {figures['kl_mean']:.4f}, perplexity {figures['perplexity_change']:+.1%}, top-1 agreement "
+                f"{figures['top1']:.1%}. The audit is {Path(build['path'], AUDIT_PAGE)}"
+            )

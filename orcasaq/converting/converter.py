@@ -18,6 +18,13 @@ from .work import convert_chunk
 from .workers import Workers
 
 
+def check_destination(plan: Plan, out: Path, calibrator: Calibrator, *, force: bool, progress: bool) -> None:
+    """Raises what `write_builds` would before it wrote anything."""
+    prepare_folder(out, plan.layout.source.store.folder)
+    with closing(Journal(out)) as journal:
+        Job(plan, out.resolve(), journal, calibrator.text, force=force, progress=progress)
+
+
 def write_builds(
     plan: Plan, out: Path, workers: Workers, calibrator: Calibrator | None, *, force: bool, progress: bool
 ) -> dict[str, Path]:

@@ -9,7 +9,7 @@ from typing import Any
 from ..artifact.checksums import damaged_files
 from ..artifact.evaluation import EVALUATION, EVALUATION_PLOT
 from ..artifact.manifest import MANIFEST, Manifest, Settings, read_manifest
-from ..artifact.naming import BUILD_NAME, CONFIG, JOURNAL, REPLACED, builds_in
+from ..artifact.naming import AUDIT_FOLDER, AUDIT_PAGE, BUILD_NAME, CONFIG, JOURNAL, REPLACED, builds_in
 from ..documents import digest
 from ..errors import OrcaError, some
 from ..planning.plan import Build, Plan
@@ -18,7 +18,7 @@ from ..source.checkpoint import INDEX
 from ..verifying.identity import SourceIdentity
 
 START_AGAIN = "Give another folder, or add --force to replace it"
-_CLUTTER = re.compile(rf"\.DS_Store|\._.*|lost\+found|{JOURNAL}|{REPLACED}")
+_CLUTTER = re.compile(rf"\.DS_Store|\._.*|lost\+found|{JOURNAL}|{REPLACED}|{AUDIT_FOLDER}")
 _SHARDS = "model*.safetensors"
 _SETTING_NAMES = {"orcasaq": "OrcaSAQ version", "bits": "width", "target": "Mac or size", "mtp": "choice of MTP layers"}
 
@@ -191,7 +191,7 @@ def _files_of(folder: Path, names: list[str]) -> list[Path]:
     A manifest may come from anywhere, so no name leads out of the folder.
     """
     files = []
-    for name in dict.fromkeys([CONFIG, INDEX, EVALUATION, EVALUATION_PLOT, *names, MANIFEST]):
+    for name in dict.fromkeys([CONFIG, INDEX, EVALUATION, EVALUATION_PLOT, AUDIT_PAGE, *names, MANIFEST]):
         path = folder / name
         is_inside = path.is_relative_to(folder) and path.parent.resolve().is_relative_to(folder.resolve())
         if is_inside and path.is_file():

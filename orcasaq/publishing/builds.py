@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..artifact.evaluation import EVALUATION, read_evaluation
 from ..artifact.manifest import MANIFEST, Manifest, read_manifest
-from ..artifact.naming import find_builds
+from ..artifact.naming import AUDIT_PAGE, find_builds
 from ..artifact.reader import family_of
 from ..documents import parse_json
 from ..errors import OrcaError
@@ -30,6 +30,8 @@ class LocalBuild(Width):
         names = [*self.manifest.files, MANIFEST]
         if self.evaluation:
             names.append(EVALUATION)
+        if self.has_audit:
+            names.append(AUDIT_PAGE)
         return names
 
 
@@ -63,7 +65,8 @@ def read_local_build(folder: Path, manifest: Manifest) -> LocalBuild:
         checked = loading.checked
         if runtime is None:
             notes.append(f"The card gives no command to run the {manifest.label} build. {loading.note}")
-    return LocalBuild(manifest, evaluation, runtime, tuple(checked), tuple(notes), folder)
+    has_audit = (folder / AUDIT_PAGE).is_file() and not (folder / AUDIT_PAGE).is_symlink()
+    return LocalBuild(manifest, evaluation, runtime, tuple(checked), has_audit, tuple(notes), folder)
 
 
 def refuse_collapsed(builds: list[LocalBuild]) -> None:

@@ -57,7 +57,7 @@ def write_card(target: Target, homes: dict[Width, Target], base_model: str | Non
     blocks += quality_section(listed, has_plot=plot is not None)
     blocks += _running_section(target, here)
     for width in here:
-        blocks += recipe_section(width)
+        blocks += recipe_section(width, target.prefix(width))
     card = with_additions(_metadata(here, base_model), "\n\n".join(blocks), earlier_card)
     return Card(card, plot, tuple(notes))
 

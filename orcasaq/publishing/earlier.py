@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 from ..artifact.evaluation import EVALUATION, read_evaluation
 from ..artifact.manifest import MANIFEST, Manifest, read_manifest
+from ..artifact.naming import AUDIT_PAGE
 from ..errors import OrcaError
 from ..source.store import Store, read_whole
 from .chance import reason_to_withhold
@@ -35,7 +36,8 @@ def fetch_kept_width(store: Store, prefix: str, manifest: Manifest) -> Width:
             f"The card gives no command to run {subject}: its manifest names no runtime that was seen to load it. "
             "Publish it with the others to have it checked."
         )
-    return Width(manifest, evaluation, manifest.runtime, tuple(manifest.checked), tuple(notes))
+    has_audit = prefix + AUDIT_PAGE in store.files
+    return Width(manifest, evaluation, manifest.runtime, tuple(manifest.checked), has_audit, tuple(notes))
 
 
 @contextmanager

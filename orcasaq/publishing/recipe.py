@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..artifact.manifest import CALIBRATION_TOKENS, CALIBRATION_WINDOW
+from ..artifact.naming import AUDIT_PAGE
 from ..documents import yaml_text
 from ..errors import size_text
 from ..formats.dtypes import DTYPE_NAMES
@@ -18,12 +19,15 @@ _POLICY_FILE = "policy.yaml"
 _FAMILY_FILE = "family.yaml"
 
 
-def recipe_section(width: Width) -> Iterator[str]:
+def recipe_section(width: Width, prefix: str) -> Iterator[str]:
+    """`prefix` is where its files lie in the repo."""
     manifest = width.manifest
     policy_name = text(manifest.policy["name"])
     yield f"## How the {width.label} build was made"
     yield f"Policy {policy_name}, {text(manifest.rounding)} rounding, OrcaSAQ {text(manifest.orcasaq)}."
     yield table(("Role", "Bits", "Group", "Source tensors", "Size"), map(_role_row, manifest.summary.roles))
+    if width.has_audit:
+        yield f"Its widths were chosen by [an audit]({prefix}{AUDIT_PAGE}) of the source."
     if not width.hub_source:
         yield f"The source was a local folder named {text(manifest.source.name)}."
     if calibration := manifest.calibration:

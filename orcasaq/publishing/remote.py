@@ -8,7 +8,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 
 from ..artifact.evaluation import EVALUATION, EVALUATION_PLOT
 from ..artifact.manifest import MANIFEST, Manifest
-from ..artifact.naming import BUILD_NAME
+from ..artifact.naming import AUDIT_PAGE, BUILD_NAME
 from ..errors import OrcaError, some
 from ..source.hub import TIMEOUT, HubRepo
 from ..source.store import read_whole
@@ -63,7 +63,7 @@ def inspect_repo(api: HfApi, target: Target, public: bool) -> Remote:
 
 def _files_of(manifest: Manifest, prefix: str, held: set[str]) -> set[str]:
     """The paths that belong to an earlier build."""
-    paths = {prefix + name for name in (*manifest.files, MANIFEST, EVALUATION)}
+    paths = {prefix + name for name in (*manifest.files, MANIFEST, EVALUATION, AUDIT_PAGE)}
     for path in held:
         # mlx-lm would load these whether or not a manifest lists them.
         if re.fullmatch(rf"{prefix}model[^/]*\.safetensors", path):

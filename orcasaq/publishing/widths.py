@@ -15,6 +15,7 @@ class Width:
     evaluation: Evaluation | None  # None if it wasn't measured, or if its figures mean nothing.
     runtime: str | None  # The one that was seen to load it, if one was.
     checked: tuple[RuntimeRecord, ...]
+    has_audit: bool  # Whether the report that its widths come from is published with it.
     notes: tuple[str, ...]  # Why a claim is left out. They may hold local paths, so they stay off the card.
 
     @property

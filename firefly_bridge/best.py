@@ -1,0 +1,105 @@
+"""`convert --best`: an audit before the calibrated conversion, and an evaluation after it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from orcasaq.artifact.evaluation import read_evaluation
+from orcasaq.artifact.naming import AUDIT_FOLDER, AUDIT_PAGE
+from orcasaq.documents import write_atomically
+from orcasaq.planning.copying import is_copied_at
+from orcasaq.planning.plan import Plan
+from orcasaq.planning.request import Request
+from orcasaq.rounding.methods import Rounding
+
+from . import defaults, texts
+from .auditing.auditor import Audit
+from .auditing.ledger import LEDGER
+from .auditing.reporting import PAGE
+from .auditing.request import AuditRequest
+from .evaluation import evaluate_builds
+from .running.cost import describe_work
+
+_PROBED_BITS = 4
+_READS = 5  # Two to audit, and one each to convert, calibrate and evaluate.
+_PASSES_TO_CALIBRATE = 2  # The Hessians cost about as much as the pass itself.
+
+
+class BestBuilds:
+    """Making one refuses bad input, and changes nothing. Each step keeps its work in OUT, and carries on from there."""
+
+    def __init__(
+        self, request: Request, plan: Plan, out: Path, calib: str | Path | None, text: str | Path | None, device: str
+    ) -> None:
+        self._request = request
+        self._plan = plan
+        self._folder = out / AUDIT_FOLDER
+        self._text = text
+        self._device = device
+        audit_request = AuditRequest(
+            builds=replace(request, rounding=Rounding.SEARCH),
+            calib=calib,
+            text=text,
+            device=device,
+            probed_bits=_probed_bits(plan),
+        )
+        self._audit = Audit(audit_request, plan)
+
+    @property
+    def has_begun(self) -> bool:
+        return (self._folder / LEDGER).exists()
+
+    def cost(self, calibration_tokens: int) -> str:
+        subject = self._audit.subject
+        windows = texts.cut_windows(
+            subject.held_out.corpus, subject.runner.tokenizer, defaults.EVALUATION_WINDOW, defaults.EVALUATION_TOKENS
+        )
+        evaluation_tokens = sum(len(window.ids) for window in windows)
+        tokens = self._audit.work_in_tokens + _PASSES_TO_CALIBRATE * calibration_tokens
+        tokens += (1 + len(self._plan.builds)) * evaluation_tokens
+        return (
+            f"Cost: an audit of up to {self._audit.measurements} measurements, calibration on {calibration_tokens:,} "
+            f"tokens and an evaluation on {evaluation_tokens:,}, in {_READS} reads of the source. "
+            f"{describe_work(subject.runner, tokens)}"
+        )
+
+    def fit(self, force: bool, progress: bool) -> Plan:
+        """The plan, with the audit's choice for each build."""
+        _, chosen = self._audit.run(self._folder, progress, force)
+        return replace(self._plan, builds=tuple(chosen))
+
+    def evaluate(self, folders: dict[str, Path], progress: bool) -> dict[str, dict[str, Any]]:
+        """Leaves the report and the figures beside each build, and returns those by its name."""
+        page = (self._folder / PAGE).read_bytes()
+        for folder in folders.values():
+            write_atomically(folder / AUDIT_PAGE, page)
+        figures = {}
+        for name, folder in folders.items():
+            earlier = read_evaluation(folder)
+            if earlier and self._text is None and earlier.text.name == self._audit.subject.held_out.corpus.name:
+                figures[name] = earlier.model_dump()
+        unmeasured = {name: folder for name, folder in folders.items() if name not in figures}
+        if unmeasured:
+            results = evaluate_builds(
+                list(unmeasured.values()),
+                self._request.source,
+                self._text,
+                max_tokens=defaults.EVALUATION_TOKENS,
+                window=defaults.EVALUATION_WINDOW,
+                revision=self._request.revision,
+                device=self._device,
+                dtype="auto",
+                progress=progress,
+                resume_in=self._folder,
+            )
+            figures |= {name: result.evaluation.model_dump() for name, result in zip(unmeasured, results)}
+        return figures
+
+
+def _probed_bits(plan: Plan) -> int:
+    """The same whichever builds are asked for, so that none depends on the others, and one audit serves later ones."""
+    if plan.policy.base_bits:
+        return plan.policy.base_bits
+    matrices = [tensor for tensor in plan.layout.forms if tensor.is_matrix]
+    is_four_bit = any(is_copied_at(plan.layout, tensor, _PROBED_BITS) for tensor in matrices)
+    return _PROBED_BITS - 1 if is_four_bit else _PROBED_BITS
