@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orcasaq.artifact.evaluation import read_evaluation
+from orcasaq.artifact.evaluation import Evaluation, read_evaluation
 from orcasaq.artifact.naming import AUDIT_FOLDER, AUDIT_PAGE
 from orcasaq.documents import write_atomically
+from orcasaq.errors import OrcaError
 from orcasaq.planning.copying import is_copied_at
 from orcasaq.planning.plan import Plan
 from orcasaq.planning.request import Request
@@ -14,7 +15,7 @@ from orcasaq.rounding.methods import Rounding
 
 from . import defaults, texts
 from .auditing.auditor import Audit
-from .auditing.ledger import LEDGER
+from .auditing.ledger import LEDGER, OtherAudit
 from .auditing.reporting import PAGE
 from .auditing.request import AuditRequest
 from .evaluation import evaluate_builds
@@ -44,28 +45,36 @@ class BestBuilds:
             probed_bits=_probed_bits(plan),
         )
         self._audit = Audit(audit_request, plan)
+        corpus = self._audit.subject.held_out.corpus
+        tokenizer = self._audit.subject.runner.tokenizer
+        windows = texts.cut_windows(corpus, tokenizer, defaults.EVALUATION_WINDOW, defaults.EVALUATION_TOKENS)
+        self._evaluation_tokens = sum(len(window.ids) for window in windows)
 
     @property
     def has_begun(self) -> bool:
         return (self._folder / LEDGER).exists()
 
     def cost(self, calibration_tokens: int) -> str:
-        subject = self._audit.subject
-        windows = texts.cut_windows(
-            subject.held_out.corpus, subject.runner.tokenizer, defaults.EVALUATION_WINDOW, defaults.EVALUATION_TOKENS
-        )
-        evaluation_tokens = sum(len(window.ids) for window in windows)
+        evaluation_tokens = self._evaluation_tokens
         tokens = self._audit.work_in_tokens + _PASSES_TO_CALIBRATE * calibration_tokens
         tokens += (1 + len(self._plan.builds)) * evaluation_tokens
         return (
             f"Cost: an audit of up to {self._audit.measurements} measurements, calibration on {calibration_tokens:,} "
             f"tokens and an evaluation on {evaluation_tokens:,}, in {_READS} reads of the source. "
-            f"{describe_work(subject.runner, tokens)}"
+            f"{describe_work(self._audit.subject.runner, tokens)}"
         )
 
     def fit(self, force: bool, progress: bool) -> Plan:
         """The plan, with the audit's choice for each build."""
-        _, chosen = self._audit.run(self._folder, progress, force)
+        try:
+            _, chosen = self._audit.run(self._folder, progress)
+        except OtherAudit as error:
+            if not force:
+                raise OrcaError(f"{error}, or add --force to replace it") from None
+            for pattern in ("policy*.yaml", "report.*", LEDGER):
+                for path in self._folder.glob(pattern):
+                    path.unlink()
+            _, chosen = self._audit.run(self._folder, progress)
         return replace(self._plan, builds=tuple(chosen))
 
     def evaluate(self, folders: dict[str, Path], progress: bool) -> dict[str, dict[str, Any]]:
@@ -76,7 +85,7 @@ class BestBuilds:
         figures = {}
         for name, folder in folders.items():
             earlier = read_evaluation(folder)
-            if earlier and self._text is None and earlier.text.name == self._audit.subject.held_out.corpus.name:
+            if earlier and self._would_repeat(earlier):
                 figures[name] = earlier.model_dump()
         unmeasured = {name: folder for name, folder in folders.items() if name not in figures}
         if unmeasured:
@@ -94,6 +103,12 @@ class BestBuilds:
             )
             figures |= {name: result.evaluation.model_dump() for name, result in zip(unmeasured, results)}
         return figures
+
+    def _would_repeat(self, earlier: Evaluation) -> bool:
+        """A user's text may have changed under the same name."""
+        subject = self._audit.subject
+        wanted = (subject.held_out.corpus.name, self._evaluation_tokens, subject.runner.dtype_name)
+        return self._text is None and (earlier.text.name, earlier.text.tokens, earlier.dtype) == wanted
 
 
 def _probed_bits(plan: Plan) -> int:

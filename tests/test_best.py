@@ -92,7 +92,7 @@ def test_it_resumes_in_every_step_and_then_has_nothing_left_to_do(tmp_path, out,
     assert found["evaluation"] == expected["evaluation"]
 
     before = contents(out)
-    for module, name in ((ledger, "measure_trials"), (evaluation, "measure_trials"), (layers, "curvature")):
+    for module, name in ((ledger, "measure_trials"), (evaluation, "measure_trials"), (layers, "curvature_of")):
         monkeypatch.setattr(module, name, None)
     assert best(TRAINED, out, **options)["builds"][0] == found
     assert contents(out) == before
@@ -105,12 +105,30 @@ def test_an_unfit_folder_is_refused_before_the_audit_and_force_replaces_only_our
         best(TRAINED, out, 4)
     assert contents(out) == before
     best(TRAINED, out, 4, force=True)
-    with pytest.raises(OrcaError, match="holds an audit"):
+    before = contents(out)
+    with pytest.raises(OrcaError, match="holds a build with a different width"):
+        best(TRAINED, out, 3)
+    with pytest.raises(OrcaError, match=r"holds an audit with a different .* --force"):
         best(release, out, 4)
+    assert contents(out) == before
     best(release, out, 4, force=True)
     assert json.loads((out / "orcasaq-audit/report.json").read_text())["source"] == "release"
     convert(release, out, 4, force=True)
     assert not (out / PAGE).exists()
+
+
+def test_it_doesnt_audit_only_to_refuse_a_build_that_was_calibrated_without_it(out):
+    convert(TRAINED, out, rounding="calibrated")
+    with pytest.raises(OrcaError, match="holds a build that was not fitted"):
+        best(TRAINED, out)
+    assert not (out / "orcasaq-audit").exists()
+
+
+def test_a_group_size_holds_in_the_fit(release, out, monkeypatch):
+    monkeypatch.setattr("firefly_bridge.auditing.fitting.Fit.wins", True)
+    (build,) = best(release, out, 3, group_size=32)["builds"]
+    assert build["policy"] == "fitted"
+    assert {role["group_size"] for role in build["roles"]} == {32, None}
 
 
 def test_a_users_texts_are_used_and_must_differ(tmp_path, out):

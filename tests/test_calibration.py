@@ -51,7 +51,7 @@ def correlated(matrices, rows, columns):
 def fed_back(weights, moments, quant, dtype="BF16"):
     """As MLX decodes them."""
     packed = feedback.round_with_feedback(
-        weights, feedback.curvature(moments), Quantize(quant, Rounding.CALIBRATED, dtype)
+        weights, feedback.curvature_of(moments), Quantize(quant, Rounding.CALIBRATED, dtype)
     )
     kind = torch.bfloat16 if dtype == "BF16" else torch.float16
     assert all(np.array_equal(torch.tensor(grid).to(kind).float(), grid) for grid in packed[1:])
@@ -68,7 +68,7 @@ def test_feedback_equals_the_textbook_recursion_on_the_grids_that_it_chose(size)
     inverse = torch.linalg.inv((moments[1] + damping * torch.eye(256)).double())
     remaining = weights[1].double()
     same = []
-    for column in feedback.curvature(moments).order[1]:
+    for column in feedback.curvature_of(moments).order[1]:
         scale, bias = scales[:, column // size], biases[:, column // size]
         nearest = ((remaining[:, column] - bias) / scale).round().clamp(0, 15) * scale + bias
         same.append(torch.isclose(nearest.float(), rounded[1, :, column], atol=1e-5))
@@ -162,12 +162,12 @@ def test_the_head_is_calibrated(releases, tmp_path, monkeypatch, is_tied):
 
 
 def test_a_model_with_no_bos_token_is_shown_many_first_tokens(releases, monkeypatch):
-    tokenizer = Runner.open(releases(), "cpu").tokenizer
+    runner = Runner.open(releases(), "cpu")
     text = make_batches([Window([7] * 512)] * 8)
-    ids = torch.cat([batch.ids for batch in opening_batches(text, tokenizer, 2048)])
+    ids = torch.cat([batch.ids for batch in opening_batches(text, runner)])
     assert ids.shape == (64, 1) and len(ids.unique()) > 20
     monkeypatch.setattr("firefly_bridge.calibrate.openings.opening_of", lambda _: [0])
-    assert opening_batches(text, tokenizer, 2048) == []
+    assert opening_batches(text, runner) == []
 
 
 def test_several_widths_resume_to_the_same_bytes(release, tmp_path, out, monkeypatch):

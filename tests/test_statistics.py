@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from firefly_bridge.auditing.fitting import Contender, Fit, factors_by_unit
+from firefly_bridge.auditing.fitting import Contender, Fit, factors_by_unit, with_windows_alike
 from firefly_bridge.auditing.ledger import Score
 from firefly_bridge.auditing.units import Unit
 from firefly_bridge.auditing.verdicts import judge
@@ -108,4 +108,10 @@ def test_a_unit_is_pulled_a_fifth_of_the_way_to_its_role():
     units = [Unit("down", range(2), ()), Unit("down", range(2, 3), ()), Unit("up", range(1), ())]
     measured = dict(zip(units, (2.0, 5.0, 9.0)))
     expected = dict(zip(units, (2.0, 1.0, 3.0)))
-    assert list(factors_by_unit(measured, expected).values()) == pytest.approx([5 / 3, 13.4 / 3, 3.0])
+    assert list(factors_by_unit(measured, expected).values()) == pytest.approx([3.8 / 3, 13.4 / 3, 3.0])
+
+
+def test_one_fragile_window_doesnt_decide_a_fit():
+    first, second = Unit("down", range(1), ()), Unit("down", range(1, 2), ())
+    alike = with_windows_alike({first: (1, 1, 300), second: (3, 3, 100)})
+    assert list(alike.values()) == pytest.approx([5 / 3, 7 / 3])

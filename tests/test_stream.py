@@ -1,5 +1,6 @@
 """The layer stream at any size: what it reads, sends and calls, and that its budget changes no result."""
 
+import gc
 import shutil
 from collections import Counter
 
@@ -240,6 +241,15 @@ def test_a_small_budget_changes_no_measurement(releases, budget, family):
     roomy = measured()
     budget(stack_bytes=1, ahead_bytes=0, state_bytes=0, head_bytes=0, logit_values=320 * 5)
     np.testing.assert_allclose(measured(), roomy, atol=1e-4)
+
+
+@pytest.mark.parametrize("line", ["kimi_k25-int4", "qwen4_exp-bf16"])
+def test_a_sweep_leaves_nothing_in_the_workspace(replicas, line):
+    runner = Runner.open(line_replica(line, replicas).source, "cpu")
+    measure(runner, [{}], BATCHES)
+    runner.stepper.in_place_of_layers = None
+    gc.collect()
+    assert runner.workspace.held_bytes == 0
 
 
 def test_calibration_takes_any_amount_of_text_within_its_budget(releases, tmp_path, out, budget, monkeypatch):

@@ -2,7 +2,8 @@
 
 python -m tools.quality MODEL WORK_FOLDER docs/quality-NAME --text MORE.txt --kinds FOLDER
 
-FOLDER has a file for each kind of text. Builds and results are kept in WORK_FOLDER, so an interrupted run carries on.
+FOLDER, for a MoE, has a file for each kind of text. Builds and results are kept in WORK_FOLDER, so an interrupted
+run carries on.
 """
 
 import json
@@ -35,7 +36,7 @@ from .encode_fp8 import decode_fp8, encode_release
 from .quality_pages import BASELINE, BEST, BY_KIND, CASES, RIVALS, SIZED, Results, write_docs
 
 TOKENS = 16384
-TOKENS_OF_A_KIND = 4096
+TOKENS_OF_A_KIND = 3328
 PASSAGE_CHARACTERS = 2000
 # For each column, with GLM-5.3-Flash on 25,000 tokens: what an expert sees, and about what its whole layer does.
 STARVED_EXPERT_TOKENS = 0.17
@@ -54,8 +55,8 @@ class Method(NamedTuple):
 OURS = {
     BASELINE: Method("orcasaq", "nearest", "8,6,5,4,3,2"),
     "orcasaq, search": Method("orcasaq", "search", "4,3,2"),
-    "orcasaq, calibrated": Method("orcasaq", "calibrated", "4"),
 }
+CALIBRATED = Method("orcasaq", "calibrated", "4,2")
 
 
 def make_ours(release: Path, method: Method, out: Path) -> None:
@@ -152,9 +153,12 @@ def makers(release: Path, results: Results) -> dict[str, Maker]:
     found["mlx-lm -q"] = partial(make_with_mlx_lm, release, uniform | {"5bit": {"q_bits": 5}, "6bit": {"q_bits": 6}})
     found["mlx-lm mixed"] = partial(make_with_mlx_lm, release, mixed)
     found[SIZED] = partial(make_sized, release, results)
-    found[BEST] = partial(make_best, release, results)
-    for label in CASES if open_checkpoint(release).expert_count else ():
-        found[label] = partial(make_case, release, label)
+    if open_checkpoint(release).expert_count:
+        found[BEST] = partial(make_best, release, results)
+        for label in CASES:
+            found[label] = partial(make_case, release, label)
+    else:  # A dense model only has to show that calibration does it no harm.
+        found["orcasaq, calibrated"] = partial(make_ours, release, CALIBRATED)
     if find_spec("optiq"):  # pip install --no-deps mlx-optiq: it pins an older transformers.
         found["mlx-optiq range search"] = partial(make_with_optiq, release, uniform)
     return found

@@ -37,7 +37,7 @@ RIVALS = {
     },
     BEST: {f"as orcasaq {name}": (BASELINE, name) for name in ("4bit", "3bit", "2bit")},
 }
-BY_KIND = {BASELINE: "4bit", SIZED: "as orcasaq 4bit", "orcasaq, calibrated": "4bit", BEST: "as orcasaq 4bit"}
+BY_KIND = {BASELINE: "4bit", "orcasaq, search": "4bit", SIZED: "as orcasaq 4bit", BEST: "as orcasaq 4bit"}
 _FIGURES = ("MB", "Mean KL [95%]", "Times lower", "Perplexity", "Top-1")
 
 

@@ -62,14 +62,12 @@ class Audit:
             f"{describe_work(subject.runner, self.work_in_tokens)}"
         )
 
-    def run(
-        self, folder: Path, progress: bool, force: bool = False, announcement: str | None = None
-    ) -> tuple[Report, list[Build]]:
-        """The report, and the build that it chose for each one asked for. `force` replaces another audit's work."""
+    def run(self, folder: Path, progress: bool, announcement: str | None = None) -> tuple[Report, list[Build]]:
+        """The report, and the build that it chose for each one asked for."""
         subject = self.subject
         probe = self._probe
         prepare_folder(folder, subject.plan.layout.source.store.folder)
-        ledger = Ledger(folder, self._settings, subject.runner, progress, force)
+        ledger = Ledger(folder, self._settings, subject.runner, progress)
         if announcement:
             tell(announcement)
         unit_scores, role_scores = ledger.scores(
@@ -105,7 +103,7 @@ def _settings(request: AuditRequest, subject: Subject) -> dict[str, Any]:
     batches = subject.calibration.batches + subject.held_out.batches
     return {
         "OrcaSAQ version": version("orcasaq"),
-        "rounding": subject.rounding.value,
+        "rounding": subject.asked.rounding.value,
         "scheme": request.scheme,
         "family": subject.plan.layout.family.model_dump(mode="json"),
         "dtype": subject.runner.dtype_name,

@@ -1,10 +1,13 @@
 """Fitting policies to measured sensitivity, and judging them against the priors on text that the fit didn't see."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from orcasaq.planning.choosing import with_options
 from orcasaq.planning.plan import Build
 from orcasaq.planning.policy import Rule, load_policy
 from orcasaq.planning.selection import Selection
@@ -20,10 +23,9 @@ from .units import Unit
 from .verdicts import judge
 
 POLICIES_FOR_EACH_BUILD = 3
-# One layer's figure from a short text is pulled toward that of its role. A high one shows that the layer matters, but
-# a low one only that this text didn't need it.
-TRUST_IN_A_HIGH_FIGURE = 0.8
-TRUST_IN_A_LOW_FIGURE = 0.5
+# One layer's figure from a short text is noisy, so it is pulled toward that of its role. A layer that the text didn't
+# need at all then loses about one bit, and no more.
+TRUST_IN_LAYER = 0.8
 _LEAST_KL = 1e-9  # A unit that measured as nothing still prefers less error.
 
 Contenders = dict[tuple[str, PolicyKind], Build]  # By the build's name, and the kind of policy.
@@ -60,12 +62,13 @@ def plan_contenders(subject: Subject, probe: Probe, unit_scores: Mapping[Unit, S
     builds: Contenders = {}
     for prior in plan.builds:
         changes = {"base_bits": prior.bits, "group_size": {}, "rules": (*opened.rules, Rule(flexible=True))}
-        sizer = Sizer(Selection(plan.layout, opened.model_copy(update=changes)), subject.rounding, sensitivity)
+        flexible = with_options(opened.model_copy(update=changes), subject.asked)
+        sizer = Sizer(Selection(plan.layout, flexible), subject.asked.rounding, sensitivity)
         chosen = sizer.choose(plan.rooms.get(prior.name, prior.loaded_bytes))
         fitted = prior
         if chosen is not None:
             fitted = sizer.build(chosen, "fitted", f"Fitted to {prior.name} by an audit of {plan.policy.name}.")
-        builds[prior.name, "uniform"] = Build.at(uniform, prior.bits, subject.rounding)
+        builds[prior.name, "uniform"] = Build.at(uniform, prior.bits, subject.asked.rounding)
         builds[prior.name, "prior"] = prior
         builds[prior.name, "fitted"] = replace(fitted, target=prior.target)
     return builds
@@ -84,11 +87,19 @@ def _measured_sensitivity(subject: Subject, probe: Probe, unit_scores: Mapping[U
     expectation = Sensitivity(layout)
     entries = {unit: probe.entries_at(unit.sites) for unit in unit_scores}
     expected = {unit: expectation.expected_kl(entries[unit]) for unit in unit_scores}
-    measured = {unit: max(_LEAST_KL, score.kl.value) for unit, score in unit_scores.items()}
+    measured = with_windows_alike({unit: score.window_kls for unit, score in unit_scores.items()})
     factors: dict[ModelTensor, float] = {}
     for unit, factor in factors_by_unit(measured, expected).items():
         factors |= {entry.tensor: factor for entry in entries[unit]}
     return Sensitivity(layout, factors, default_factor=_ratio(list(measured), measured, expected))
+
+
+def with_windows_alike(window_kls: Mapping[Unit, Sequence[float]]) -> dict[Unit, float]:
+    """Each unit's KL if every window were as fragile as the typical one. One can be ten times as fragile as another."""
+    kls = np.maximum(list(window_kls.values()), _LEAST_KL)  # [units, windows]
+    fragilities = kls.sum(0)
+    shares = (kls / fragilities).mean(1)
+    return dict(zip(window_kls, (shares * np.median(fragilities)).tolist()))
 
 
 def factors_by_unit(measured: Mapping[Unit, float], expected: Mapping[Unit, float]) -> dict[Unit, float]:
@@ -96,9 +107,7 @@ def factors_by_unit(measured: Mapping[Unit, float], expected: Mapping[Unit, floa
     factors = {}
     for unit in measured:
         of_role = _ratio([other for other in measured if other.role == unit.role], measured, expected)
-        own = _ratio([unit], measured, expected)
-        trust = TRUST_IN_A_HIGH_FIGURE if own > of_role else TRUST_IN_A_LOW_FIGURE
-        factors[unit] = trust * own + (1 - trust) * of_role
+        factors[unit] = TRUST_IN_LAYER * _ratio([unit], measured, expected) + (1 - TRUST_IN_LAYER) * of_role
     return factors
 
 

@@ -25,12 +25,17 @@ LEDGER = "measurements.json"
 BOOKMARK = ".states"
 
 
+class OtherAudit(OrcaError):
+    """The folder holds measurements of another source, or with other settings."""
+
+
 class Score(NamedTuple):
     """How far one candidate is from the source."""
 
     kl: Estimate
     divergence: float
     perplexity: float
+    window_kls: tuple[float, ...] = ()
 
 
 class Stage(NamedTuple):
@@ -55,7 +60,8 @@ class _SavedScore(Record):
 
     def score(self) -> Score:
         windows = [np.full(tokens, mean_kl) for mean_kl, tokens in self.windows]
-        return Score(estimate_mean(windows), self.divergence, self.perplexity)
+        window_kls = tuple(mean_kl for mean_kl, _ in self.windows)
+        return Score(estimate_mean(windows), self.divergence, self.perplexity, window_kls)
 
 
 class _Contents(Record):
@@ -67,22 +73,16 @@ class _Contents(Record):
 class Ledger:
     """Measures what it is asked for, unless its folder has that already from the same source and settings."""
 
-    def __init__(
-        self, folder: Path, settings: dict[str, Any], runner: Runner, progress: bool, force: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, settings: dict[str, Any], runner: Runner, progress: bool) -> None:
         self._path = folder / LEDGER
         self._runner = runner
         self._progress = progress
         self._identity = SourceIdentity(runner.layout, progress)
         if self._path.exists():
-            try:
-                self._contents = _read(self._path)
-                self._refuse_another_audit(settings)
-                return
-            except OrcaError:
-                if not force:
-                    raise
-        elif others := [path.name for path in folder.glob("[!.]*")]:
+            self._contents = _read(self._path)
+            self._refuse_another_audit(settings)
+            return
+        if others := [path.name for path in folder.glob("[!.]*")]:
             raise OrcaError(f"{folder} is not empty: it holds {some(others)}. Give another folder")
         self._contents = _Contents(source=record_source(runner.layout.source, None), settings=settings)
         self._save()
@@ -121,7 +121,7 @@ class Ledger:
         folder = self._path.parent
         for name, value in settings.items():
             if self._contents.settings.get(name) != value:
-                raise OrcaError(f"{folder} holds an audit with a different {name}. Give another folder")
+                raise OtherAudit(f"{folder} holds an audit with a different {name}. Give another folder")
         audited = self._contents.source
         source = self._runner.layout.source
         has_same_config = audited.config == digest(source.config)
@@ -131,7 +131,7 @@ class Ledger:
             is_same = has_same_config and audited.fingerprint == source.fingerprint
         if not is_same:
             other = "other weights" if has_same_config else "another config.json"
-            raise OrcaError(
+            raise OtherAudit(
                 f"{folder} holds an audit of a different source: {audited.name} had {other}. Give another folder"
             )
 

@@ -63,7 +63,7 @@ def all_at(subject: Subject, quant: Quant) -> Build:
     prior = subject.reach
     quants = {entry.tensor: quant for entry in prior.entries if entry.quant}
     policy = pinned(prior, quants, prior.policy.name, f"All at {quant}.")
-    return Build.at(Selection(prior.layout, policy), prior.bits, subject.rounding)
+    return Build.at(Selection(prior.layout, policy), prior.bits, subject.asked.rounding)
 
 
 def entries_by_site(build: Build, sites: Iterable[Site]) -> dict[Site, list[Entry]]:

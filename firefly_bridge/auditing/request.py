@@ -13,7 +13,6 @@ from orcasaq.planning.policy import Policy, Rule
 from orcasaq.planning.request import Request
 from orcasaq.planning.roles import LINEAR_ROLES
 from orcasaq.planning.selection import Selection
-from orcasaq.rounding.methods import Rounding
 
 from .. import defaults, texts
 from ..bootstrap import FEWEST_WINDOWS
@@ -62,7 +61,7 @@ class Subject:
 
     plan: Plan  # Its builds are the priors: one for each width, size or Mac, as `convert` would make it.
     reach: Build  # At the base width that is probed, with all that a fit may quantize.
-    rounding: Rounding  # As it was asked for. A plan's entries say what each tensor gets.
+    asked: Request
     scheme: Scheme | None
     runner: Runner
     calibration: Excerpt  # The fit sees only this.
@@ -95,7 +94,7 @@ def open_subject(request: AuditRequest, plan: Plan | None = None) -> Subject:
     return Subject(
         plan=plan,
         reach=reach,
-        rounding=rounding,
+        asked=request.builds,
         scheme=scheme,
         runner=runner,
         calibration=calibration,

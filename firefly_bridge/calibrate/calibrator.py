@@ -42,7 +42,7 @@ class FeedbackCalibrator:
         self.note = too_short(runner, tokens)
         self.tensors = {site.tensor for site in runner.sites if _is_calibrated(site, runner)}
         self._runner = runner
-        self._batches = [*opening_batches(batches, runner.tokenizer, runner.budget.run_tokens), *batches]
+        self._batches = [*opening_batches(batches, runner), *batches]
 
     def round(self, actions: Actions, progress: bool) -> Iterator[RoundedLayer]:
         runner = self._runner

@@ -24,7 +24,7 @@ class Curvature(NamedTuple):
     factor: Tensor  # [matrices, columns, columns], lower triangular
 
 
-def curvature(hessians: Tensor) -> Curvature:
+def curvature_of(hessians: Tensor) -> Curvature:
     least_first = _least_first(hessians.diagonal(dim1=1, dim2=2))
     each_matrix = torch.arange(len(hessians), device=hessians.device)[:, None]
     hessians = hessians[each_matrix, least_first]

@@ -1,5 +1,7 @@
 """The host's part of error feedback: the kernel rounds each group of columns, and the results are kept for a build."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from orcasaq.formats.quant import Packed
@@ -7,7 +9,7 @@ from orcasaq.rounding.kernels.feedback import Metric, Room, round_bands
 from orcasaq.rounding.kernels.lanes import LANES
 from orcasaq.rounding.kernels.matrices import aligned, as_16_bits, dropped_bits
 from orcasaq.rounding.methods import Quantize
-from orcasaq.threads import default_threads, map_in_order
+from orcasaq.threads import default_threads
 
 _BANDS_WORTH_A_THREAD = 16
 
@@ -19,6 +21,7 @@ class GroupRounder:
         """`factors` is [groups, matrices, size, size], lower triangular, and `order` is [matrices, columns]."""
         groups, matrices, size, _ = factors.shape
         self._action = action
+        self._pool = ThreadPoolExecutor(default_threads())  # Its threads end when it is let go of.
         diagonals = factors.diagonal(axis1=2, axis2=3)
         spread = factors.swapaxes(2, 3) / diagonals[:, :, None]
         importance = np.square(diagonals / diagonals.max(2, keepdims=True))
@@ -44,7 +47,7 @@ class GroupRounder:
             end = bands * (thread + 1) // threads
             round_bands(targets, metrics, bits, dropped, first, end, room, self._words[group], self._grids[group])
 
-        list(map_in_order(round_share, range(threads), threads))
+        list(self._pool.map(round_share, range(threads)))
 
     def packed(self, rows: int) -> Packed:
         """The first `rows` of each matrix, one matrix after another."""

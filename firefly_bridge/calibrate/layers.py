@@ -19,7 +19,7 @@ from ..running.sites import Site
 from ..running.watching import Traffic, Watched
 from .correcting import corrected
 from .coverage import coverage_of
-from .feedback import Curvature, curvature, round_with_feedback
+from .feedback import Curvature, curvature_of, round_with_feedback
 from .hessians import pooled_moment, take_hessians
 from .products import Products
 
@@ -39,15 +39,16 @@ class LayerRounder:
 
     def round(self, watched: Watched[Products]) -> Iterator[PackedRows]:
         """Siblings, such as gate and up, need one Hessian and one factorisation."""
-        its_curvature = curvature(self._hessians(watched))
+        curvature = curvature_of(self._hessians(watched))
         coverage = coverage_of(watched.traffic) if watched.traffic and watched.stack.start == 0 else None
         for site, weights in watched.weights.items():
             first_row = watched.stack.start * weights.shape[1]
             for (action, inputs_from), builds in self._alike_builds(site, watched.traffic).items():
                 wanted = weights
                 if watched.traffic and inputs_from:
-                    wanted = corrected(weights, watched.traffic, dict(map(self._decoded, inputs_from)))
-                packed = self._round(site, wanted, its_curvature, action)
+                    rounded = {entering: self._decoded(entering, its_action) for entering, its_action in inputs_from}
+                    wanted = corrected(weights, watched.traffic, rounded)
+                packed = self._round(site, wanted, curvature, action)
                 if watched.traffic and site in watched.traffic.layer.entering:
                     self._entering[site, action] = packed
                 yield PackedRows(site.tensor, builds, first_row, packed, coverage)
@@ -84,19 +85,18 @@ class LayerRounder:
                 found.append((site, action))
         return tuple(found)
 
-    def _decoded(self, rounded: Rounded) -> tuple[Site, Tensor]:
-        site, action = rounded
-        piece = Piece(Affine(self._entering[rounded], action.quant), site.name)
+    def _decoded(self, site: Site, action: Quantize) -> Tensor:
+        piece = Piece(Affine(self._entering[site, action], action.quant), site.name)
         values = self._runner.loader.decoder.send([piece])()
-        return site, values.view(-1, *site.tensor.shape[-2:])
+        return values.view(-1, *site.tensor.shape[-2:])
 
-    def _round(self, site: Site, weights: Tensor, its_curvature: Curvature, action: Quantize) -> Packed:
+    def _round(self, site: Site, weights: Tensor, curvature: Curvature, action: Quantize) -> Packed:
         """Rows don't depend on each other, so a matrix as large as a head is taken in parts."""
         matrices, rows, columns = weights.shape
         if matrices == 1:
             rows = max(1, self._runner.budget.stack_bytes // (columns * weights.itemsize))
         try:
-            parts = [round_with_feedback(part, its_curvature, action) for part in weights.split(rows, 1)]
+            parts = [round_with_feedback(part, curvature, action) for part in weights.split(rows, 1)]
         except NotFinite as error:
             raise OrcaError(f"{site.tensor.name} holds {error}") from None
         return Packed(*map(np.concatenate, zip(*parts)))

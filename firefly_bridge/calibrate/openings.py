@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 
+from ..running.runner import Runner
 from ..texts import Batch, Chat, count_tokens, opening_of
 from ..texts.samples import Message
 
 _TOKENS_FOR_EACH = 64
 _WEIGHT = 4.0
-_COST_IN_TOKENS = 64  # Linear attention pads each window to a chunk, and keeps a state for it.
+_USUAL_CHUNK = 64
 _SHARE_THAT_OPEN_A_CHAT = 16
 
 
-def opening_batches(text: Sequence[Batch], tokenizer: Any, run_tokens: int) -> list[Batch]:
+def opening_batches(text: Sequence[Batch], runner: Runner) -> list[Batch]:
     """Windows of one token: some that open a chat, and the rest from the text and the whole vocabulary in turn."""
+    tokenizer = runner.tokenizer
     if opening_of(tokenizer):
         return []
     count = count_tokens(text) // _TOKENS_FOR_EACH
@@ -30,7 +32,9 @@ def opening_batches(text: Sequence[Batch], tokenizer: Any, run_tokens: int) -> l
     for number in range(count - len(firsts)):
         firsts.append(choose(in_text if number % 2 else range(tokenizer.vocab_size)))
     batches = []
-    rows = max(1, run_tokens // _COST_IN_TOKENS)
+    # Mamba and linear attention pad each window to a chunk, and keep a state for it.
+    chunk = max(_USUAL_CHUNK, runner.layout.source.setting("mamba_chunk_size", "chunk_size") or 0)
+    rows = max(1, runner.budget.run_tokens // chunk)
     for start in range(0, count, rows):
         ids = torch.tensor(firsts[start : start + rows])[:, None]
         attended = torch.ones_like(ids, dtype=torch.bool)

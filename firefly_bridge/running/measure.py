@@ -79,9 +79,8 @@ def measure_trials(
     """All of them, in one read of the source."""
     with_source = [Trial([{}, *trial.candidates], trial.batches) for trial in trials]
     results = []
-    with progress_bar(
-        label or "", len(runner.places.turns) + 1, bool(label), "layer"
-    ) as bar:  # The head counts as one.
+    steps = len(runner.places.turns) + 1  # The head counts as one.
+    with progress_bar(label or "", steps, bool(label), "layer") as bar:
         states_by_trial = runner.sweep(with_source, logits, bar.update, bookmark)
         for trial, states in zip(trials, states_by_trial):
             results.append(_finish_trial(runner, trial, states, logits))

@@ -51,7 +51,7 @@ class Stepper:
     def __init__(self, model: Any, places: Places, workspace: Workspace) -> None:
         self._model = model
         self._turns = places.turns
-        self._keeps_outputs = is_looped(model)
+        self.keeps_outputs = is_looped(model)
         self._workspace = workspace
         self._layers = layers_of(model)
         self._mixers = [list(_mixers_in(layer)) for layer in self._layers]
@@ -92,6 +92,7 @@ class Stepper:
 
         experts.handler = wait
         with ExitStack() as hooks:
+            hooks.callback(delattr, experts, "handler")
             for mixer in self._mixers[layer.number]:
                 hooks.enter_context(mixer.register_forward_hook(keep))
             reached = self._run_layer(turn, state, run)
@@ -101,8 +102,10 @@ class Stepper:
 
     def resume(self, turn: int, pause: Pause, run: Run) -> State:
         """Run the layer again, now that its experts' answer is known."""
-        self._turns[turn].experts.handler = lambda *_: self._workspace.fetch(pause.call.outputs)
+        experts = self._turns[turn].experts
+        experts.handler = lambda *_: self._workspace.fetch(pause.call.outputs)
         with ExitStack() as stand_ins:
+            stand_ins.callback(delattr, experts, "handler")  # Or each layer would hold on to its last pause.
             for mixer, output in pause.mixed.items():
                 stand_ins.enter_context(_answering(mixer, self._workspace.fetch(output)))
             return self._run_layer(turn, pause.state, run)
@@ -119,7 +122,7 @@ class Stepper:
 
         All but the last two answer with NaN here, and none of that may reach the last layer or the head.
         """
-        if self._keeps_outputs:
+        if self.keeps_outputs:
             return
         state = self._workspace.fetch(state)
         poisoned = tree_map_only(Tensor, _as_nan, state.output)
@@ -176,10 +179,7 @@ class Stepper:
         self.in_place_of_layers = run_only_wanted
         with _answering(self._model.get_input_embeddings(), state.embedded):
             self._forward(run.batch, len(run.branches))
-        earlier = parked.earlier
-        if self._keeps_outputs and outputs and wanted_turn:
-            earlier += (parked.output,)
-        return State(outputs.pop() if outputs else None, shared, parked.embedded, earlier)
+        return parked._replace(output=outputs.pop() if outputs else None, shared=shared)
 
     def _forward(self, batch: Batch, copies: int) -> Any:
         """The model's output, or None if it was stopped."""

@@ -51,6 +51,7 @@ class Turn(Generic[W]):
             self._install(run)
             with self._observing(linears, run, is_resumed=True):
                 self._resume(run, pause)
+        self._rows.clear()
         yield from linears.results(self.holdings.source_weight)
         self.holdings.release(self.layer.resident)
 
@@ -71,29 +72,31 @@ class Turn(Generic[W]):
         self.holdings.install([*self.layer.resident, *self.always], run.candidate)
         if self._rows:
             table = self.layer.table
-            shards = [self._rows[site, run.candidate.get(site, SOURCE)] for site in self.layer.shards]
-            table.handler = lambda ids: table.look_up(ids, shards)
+            keys = [(site, run.candidate.get(site, SOURCE)) for site in self.layer.shards]
+            rows = self._rows
+            table.handler = lambda ids: table.look_up(ids, (rows[key] for key in keys))
 
     def _begin(self, run: Run) -> None:
         reached = self.stepper.begin(self.number, run)
         if isinstance(reached, State):
             self._keep(run, reached)
             return
-        # The pause holds what the run will start from again, so its branches needn't.
-        reached.state = self.workspace.park(reached.state._replace(embedded=None))
-        for branch in run.branches:
-            branch.states[run.batch_number] = State(embedded=branch.states[run.batch_number].embedded)
+        reached.state = self.workspace.park(reached.state.of_the_layer())
+        if not self.stepper.keeps_outputs:  # The pause holds what the run will start from again.
+            for branch in run.branches:
+                branch.states[run.batch_number] = State().after(branch.states[run.batch_number])
         self._paused.append((run, reached))
 
     def _resume(self, run: Run, pause: Pause) -> None:
-        pause.state = pause.state._replace(embedded=run.stacked_state().embedded)
+        pause.state = pause.state.after(run.stacked_state())
         self._keep(run, self.stepper.resume(self.number, pause, run))
 
     def _keep(self, run: Run, state: State) -> None:
-        """Branches that parted after the embedding go on sharing its output."""
-        for branch, its_state in run.shares_of(state._replace(embedded=None)):
-            embedded = branch.states[run.batch_number].embedded
-            branch.states[run.batch_number] = self.workspace.park(its_state)._replace(embedded=embedded)
+        for branch, its_state in run.shares_of(state.of_the_layer()):
+            before = branch.states[run.batch_number]
+            if self.stepper.keeps_outputs and self.number > 0:
+                before = before._replace(earlier=(*before.earlier, before.output))
+            branch.states[run.batch_number] = self.workspace.park(its_state).after(before)
 
     def _run_stack(self, stack: range) -> Iterator[Watched[W]]:
         routed = self.layer.routed

@@ -1,7 +1,7 @@
 """The steps of `convert` around the writing itself: calibration, a cluster, and the audit and evaluation of --best."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +39,13 @@ class Conversion:
         from firefly_bridge.best import BestBuilds
 
         best = BestBuilds(self.request, priors, self.out, options.calib, options.text, options.device)
-        if not best.has_begun:  # Or an unfit folder would be refused only after the audit.
-            unfitted = priors.calibrating(calibrator.tensors)
-            check_destination(unfitted, self.out, calibrator, force=options.force, progress=options.progress)
+        unfitted = priors.calibrating(calibrator.tensors)
+        check_destination(unfitted, self.out, calibrator, force=options.force, is_resumed=best.has_begun)
         self._tell(best.cost(calibrator.text.tokens))
         fitted = best.fit(options.force, options.progress)
         if priors.runtime:
-            with_loading_checked(fitted, runtime_check=True)
+            checked = with_loading_checked(replace(fitted, runtime=None, checked=()), runtime_check=True)
+            fitted = replace(checked, notes=tuple(dict.fromkeys(checked.notes)))
         plan, folders = self._write(fitted, calibrator)
         figures = best.evaluate(folders, options.progress)
         summary = summarize(plan, folders).model_dump()

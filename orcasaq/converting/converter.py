@@ -9,8 +9,11 @@ from ..errors import OrcaError, some
 from ..planning.plan import Plan
 from ..progress import progress_bar
 from ..rounding.calibration import Calibrator
+from ..verifying.identity import SourceIdentity
 from .calibrated import write_calibrated
 from .chunks import Chunks, outputs_by_tensor
+from .destination import START_AGAIN, Destination
+from .finish import settings_of
 from .job import Job
 from .journal import Journal
 from .resuming import keep_earlier_chunks
@@ -18,11 +21,19 @@ from .work import convert_chunk
 from .workers import Workers
 
 
-def check_destination(plan: Plan, out: Path, calibrator: Calibrator, *, force: bool, progress: bool) -> None:
-    """Raises what `write_builds` would before it wrote anything."""
-    prepare_folder(out, plan.layout.source.store.folder)
+def check_destination(priors: Plan, out: Path, calibrator: Calibrator, *, force: bool, is_resumed: bool) -> None:
+    """Raises what can be known, before an audit has chosen their policies, of why these builds couldn't be written."""
+    prepare_folder(out, priors.layout.source.store.folder)
     with closing(Journal(out)) as journal:
-        Job(plan, out.resolve(), journal, calibrator.text, force=force, progress=progress)
+        if not is_resumed:
+            job = Job(priors, out.resolve(), journal, calibrator.text, force=force, progress=False)
+            if len(job.folders) < len(priors.builds) and not force:
+                raise OrcaError(f"{out} holds a build that was not fitted by an audit. {START_AGAIN}")
+        elif journal.job is None:
+            destination = Destination(priors, out.resolve(), force, SourceIdentity(priors.layout, progress=False))
+            destination.refuse_other_contents()
+            for build in priors.builds:
+                destination.refuse_other_settings(settings_of(build, calibrator.text))
 
 
 def write_builds(

@@ -70,6 +70,13 @@ class Destination:
             if (its_manifest := read_manifest(folder)) and not self._looks_like_source(its_manifest):
                 raise OrcaError(f"{folder} holds a build with a different source. Give another folder")
 
+    def refuse_other_settings(self, settings: Settings) -> None:
+        """For a build whose policy isn't known yet."""
+        folder = self.build_folders()[settings.name]
+        manifest = None if self._force else read_manifest(folder)
+        if manifest and (changed := differences(manifest.model_dump(), settings.model_dump(exclude={"policy"}))):
+            raise OrcaError(f"{folder} holds a build with a different {some(changed)}. {START_AGAIN}")
+
     def needs_writing(self, folder: Path, settings: Settings) -> bool:
         """False if it holds this very build, whole. Raises if it holds anything else that has to stay."""
         if folder in self._resumed or not folder.exists():

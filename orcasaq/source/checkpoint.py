@@ -59,7 +59,9 @@ class Checkpoint:
     @property
     def active_experts(self) -> int | None:
         """For each token."""
-        return self.setting("num_experts_per_tok", "moe_topk", "moe_top_k", "moe_k", "top_k")
+        return self.setting(
+            "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k"
+        )
 
     @cached_property
     def nbytes(self) -> int:

@@ -11,7 +11,6 @@ from ..artifact.reader import BuildReader
 from ..errors import OrcaError, some
 from ..formats.dtypes import widen
 from ..formats.encoded import Encoded
-from ..formats.quant import GROUP_SIZES, Quant
 from ..planning.copying import find_repack
 from ..planning.entries import Entry
 from ..planning.layout import Layout
@@ -98,8 +97,8 @@ def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str
             action = action._replace(rounding=action.rounding.in_format_1(action.quant.bits))
             check = partial(_reproduction_fault, layout, action, _importance_in_format_1(layout, tensor))
         else:
-            if action.rounding.needs_data and _makes_up_for_its_inputs(reader, layout, tensor):
-                action = action._replace(quant=Quant(BITS_WORTH_CORRECTING, min(GROUP_SIZES)))
+            if reader.manifest and action.rounding.needs_data and _makes_up_for_its_inputs(reader, layout, tensor):
+                action = action._replace(quant=action.quant._replace(bits=BITS_WORTH_CORRECTING))
             check = partial(_rounding_fault, layout, action)
         for slab, values in reader.pieces(tensor):
             if fault := check(slab, values):
