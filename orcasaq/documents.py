@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from .disk import sync
 from .errors import OrcaError
 
 MAX_YAML_BYTES = 1_000_000
@@ -160,7 +160,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def flush_to_disk(file: BinaryIO) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    sync(file.fileno())
 
 
 def prepare_folder(out: Path, source_folder: Path | None) -> None:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from zlib_ng import zlib_ng
 
+from .. import disk
+from ..artifact.checksums import damaged_files
 from ..artifact.manifest import (
     MANIFEST,
     CalibrationText,
@@ -17,6 +19,7 @@ from ..artifact.manifest import (
     crc_text,
 )
 from ..documents import json_bytes, write_atomically
+from ..errors import OrcaError
 from ..formats.checksums import Checksums
 from ..formats.safetensors import Shard
 from ..planning.families.family import find_family
@@ -71,10 +74,21 @@ def finish_build(
         files=dict(sorted(files.items())),
         tensors={name: crc_text(written.crc(tensor)) for name, tensor in sorted(build.tensors.items())},
     )
+    if disk.IS_MACOS:
+        _read_back(folder, build, manifest)
     for name, data in small_files.items():
         write_atomically(folder / name, data)
     write_atomically(folder / MANIFEST, manifest.to_bytes())
     write_atomically(folder / CONFIG, config)
+
+
+def _read_back(folder: Path, build: Build, manifest: Manifest) -> None:
+    """The checksums come from memory, and APFS has been reported to lose parallel writes."""
+    shards = {shard.file: manifest.files[shard.file] for shard in build.shards}
+    if problems := damaged_files(folder, manifest.model_copy(update={"files": shards})):
+        raise OrcaError(
+            f"{folder} didn't read back as it was written: {problems[0]}. The same command writes those parts again"
+        )
 
 
 def _coverage_in(build: Build, by_layer: Mapping[int, Coverage]) -> list[Coverage]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..artifact.manifest import CalibrationText, Coverage
 from ..artifact.naming import CONFIG
+from ..disk import preallocate
 from ..documents import digest
 from ..errors import OrcaError, some
 from ..formats.checksums import Checksums
@@ -93,6 +94,7 @@ class Job:
         for build, folder in self.folders.items():
             folder.mkdir(exist_ok=True)
             for shard in build.shards:
+                preallocate(folder / shard.file, shard.size)
                 shard.create(folder)
 
     def count(self, receipt: Receipt) -> None:

@@ -1,8 +1,6 @@
 """The record of an unfinished job: whose it is, and which work is safely on disk."""
 
-import fcntl
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,6 +11,7 @@ from pydantic import TypeAdapter
 
 from ..artifact.manifest import Coverage
 from ..artifact.naming import JOURNAL
+from ..disk import sync, try_to_lock
 from ..errors import OrcaError
 from ..formats.checksums import Checksums
 from ..verifying.survey import Survey
@@ -36,11 +35,9 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = folder / JOURNAL
         self._file = self.path.open("a+b", buffering=0)
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_to_lock(self._file.fileno()):
             self._file.close()
-            raise OrcaError(f"another process is already converting into {folder}") from None
+            raise OrcaError(f"another process is already converting into {folder}")
         self.job: dict[str, Any] | None = None
         self._earlier: dict[str, bytes] = {}  # Left as text, which takes a tenth of the memory.
         self._load()
@@ -93,7 +90,7 @@ class Journal:
         while lines:
             count = self._file.write(lines)
             lines = lines[count:]
-        os.fsync(self._file.fileno())
+        sync(self._file.fileno())
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

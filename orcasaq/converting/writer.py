@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng import zlib_ng
 
+from ..disk import sync
 from ..formats.checksums import Checksums
 from ..formats.safetensors import Stored
 from ..planning.entries import Entry
@@ -74,7 +75,7 @@ class Writer:
 
 def flush(path: str | Path) -> None:
     with open(path, "r+b") as shard:
-        os.fsync(shard.fileno())
+        sync(shard.fileno())
         if hasattr(os, "posix_fadvise"):  # Not on macOS. Reusing these pages is quicker than finding new ones.
             os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,10 @@ def kernel(function: Callable[..., None]) -> Any:
     the function, so a digest of every kernel file goes into that name.
     """
     function.__qualname__ += f"_{_digest_of_sources()}"
-    return njit(function, nogil=True, cache=True, error_model="numpy", _nrt=False)
+    compiled = njit(function, nogil=True, error_model="numpy", _nrt=False)
+    with suppress(RuntimeError):  # With no folder to write to, each run compiles it again.
+        compiled.enable_caching()
+    return compiled
 
 
 @cache
