@@ -1,13 +1,17 @@
 """`convert --best`: an audit before the calibrated conversion, and an evaluation after it."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orcasaq.artifact.evaluation import Evaluation, read_evaluation
-from orcasaq.artifact.naming import AUDIT_FOLDER, AUDIT_PAGE
+from orcasaq.artifact.evaluation import read_evaluation
+from orcasaq.artifact.naming import AUDIT_FOLDER, AUDIT_PAGE, BUILD_NAME
+from orcasaq.disk import try_to_lock
 from orcasaq.documents import write_atomically
-from orcasaq.errors import OrcaError
+from orcasaq.errors import OrcaError, some
 from orcasaq.planning.copying import is_copied_at
 from orcasaq.planning.plan import Plan
 from orcasaq.planning.request import Request
@@ -21,6 +25,7 @@ from .auditing.request import AuditRequest
 from .evaluation import evaluate_builds
 from .running.cost import describe_work
 
+_AUDIT_FILE = re.compile(rf"{LEDGER}|report\.(json|html)|policy(-({BUILD_NAME.pattern}))?\.yaml")
 _PROBED_BITS = 4
 _READS = 5  # Two to audit, and one each to convert, calibrate and evaluate.
 _PASSES_TO_CALIBRATE = 2  # The Hessians cost about as much as the pass itself.
@@ -45,24 +50,33 @@ class BestBuilds:
             probed_bits=_probed_bits(plan),
         )
         self._audit = Audit(audit_request, plan)
-        corpus = self._audit.subject.held_out.corpus
-        tokenizer = self._audit.subject.runner.tokenizer
-        windows = texts.cut_windows(corpus, tokenizer, defaults.EVALUATION_WINDOW, defaults.EVALUATION_TOKENS)
-        self._evaluation_tokens = sum(len(window.ids) for window in windows)
 
     @property
     def has_begun(self) -> bool:
         return (self._folder / LEDGER).exists()
 
     def cost(self, calibration_tokens: int) -> str:
-        evaluation_tokens = self._evaluation_tokens
+        subject = self._audit.subject
+        corpus = subject.held_out.corpus
+        tokenizer = subject.runner.tokenizer
+        windows = texts.cut_windows(corpus, tokenizer, defaults.EVALUATION_WINDOW, defaults.EVALUATION_TOKENS)
+        evaluation_tokens = sum(len(window.ids) for window in windows)
         tokens = self._audit.work_in_tokens + _PASSES_TO_CALIBRATE * calibration_tokens
         tokens += (1 + len(self._plan.builds)) * evaluation_tokens
         return (
             f"Cost: an audit of up to {self._audit.measurements} measurements, calibration on {calibration_tokens:,} "
             f"tokens and an evaluation on {evaluation_tokens:,}, in {_READS} reads of the source. "
-            f"{describe_work(self._audit.subject.runner, tokens)}"
+            f"{describe_work(subject.runner, tokens)}"
         )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The conversion has a lock of its own, but only while it writes."""
+        self._folder.mkdir(exist_ok=True)
+        with (self._folder / ".lock").open("ab") as lock:
+            if not try_to_lock(lock.fileno()):
+                raise OrcaError(f"another process is already converting into {self._folder.parent}")
+            yield
 
     def fit(self, force: bool, progress: bool) -> Plan:
         """The plan, with the audit's choice for each build."""
@@ -71,9 +85,7 @@ class BestBuilds:
         except OtherAudit as error:
             if not force:
                 raise OrcaError(f"{error}, or add --force to replace it") from None
-            for pattern in ("policy*.yaml", "report.*", LEDGER):
-                for path in self._folder.glob(pattern):
-                    path.unlink()
+            self._delete_audit()
             _, chosen = self._audit.run(self._folder, progress)
         return replace(self._plan, builds=tuple(chosen))
 
@@ -85,7 +97,7 @@ class BestBuilds:
         figures = {}
         for name, folder in folders.items():
             earlier = read_evaluation(folder)
-            if earlier and self._would_repeat(earlier):
+            if earlier and self._text is None:  # It may be the user's own. A text that is named may have changed.
                 figures[name] = earlier.model_dump()
         unmeasured = {name: folder for name, folder in folders.items() if name not in figures}
         if unmeasured:
@@ -104,11 +116,12 @@ class BestBuilds:
             figures |= {name: result.evaluation.model_dump() for name, result in zip(unmeasured, results)}
         return figures
 
-    def _would_repeat(self, earlier: Evaluation) -> bool:
-        """A user's text may have changed under the same name."""
-        subject = self._audit.subject
-        wanted = (subject.held_out.corpus.name, self._evaluation_tokens, subject.runner.dtype_name)
-        return self._text is None and (earlier.text.name, earlier.text.tokens, earlier.dtype) == wanted
+    def _delete_audit(self) -> None:
+        paths = list(self._folder.glob("[!.]*"))
+        if others := [path.name for path in paths if not _AUDIT_FILE.fullmatch(path.name)]:
+            raise OrcaError(f"{self._folder} holds {some(others)}, which OrcaSAQ didn't write. Move that away first")
+        for path in sorted(paths, key=lambda path: path.name == LEDGER):  # Without it, the rest would be in the way.
+            path.unlink()
 
 
 def _probed_bits(plan: Plan) -> int:

@@ -112,12 +112,12 @@ def convert(
         out: The build's folder. Several builds go in folders in it, such as 4bit, mac128 and 96GB.
         rounding: "search", the default, which needs no data; "nearest", as `mx.quantize` does; or "calibrated".
         best: Whether to audit the source, fit each build's widths to that, calibrate, and evaluate.
-        force: Whether to replace a different or damaged build of ours, or another unfinished job.
+        force: Whether to replace a different or damaged build of ours, another unfinished job, or another audit.
         calib: Text for calibrated rounding: a file, a folder or hf://datasets/... The default is the built-in text.
         text: With `best`, the text to evaluate on. The default is the built-in one.
         max_tokens: The most calibration text to use. The default is 32,768.
         window: How many of its tokens the model sees together. The default is 512.
-        device: Where calibration runs the model: "auto", "cuda", "mps" or "cpu".
+        device: Where calibration and `best` run the model: "auto", "cuda", "mps" or "cpu".
         threads: The default is one a core, or 8 for a Hub source.
         scheduler: The address of a dask.distributed cluster to run on.
         progress: Whether to show notes, warnings and progress bars on stderr.

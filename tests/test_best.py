@@ -111,6 +111,12 @@ def test_an_unfit_folder_is_refused_before_the_audit_and_force_replaces_only_our
     with pytest.raises(OrcaError, match=r"holds an audit with a different .* --force"):
         best(release, out, 4)
     assert contents(out) == before
+    (out / "orcasaq-audit/policy-mine.yaml").write_text("rules: []")
+    before = contents(out)
+    with pytest.raises(OrcaError, match=r"holds policy-mine\.yaml, which OrcaSAQ didn't write"):
+        best(release, out, 4, force=True)
+    assert contents(out) == before
+    (out / "orcasaq-audit/policy-mine.yaml").unlink()
     best(release, out, 4, force=True)
     assert json.loads((out / "orcasaq-audit/report.json").read_text())["source"] == "release"
     convert(release, out, 4, force=True)
@@ -122,6 +128,25 @@ def test_it_doesnt_audit_only_to_refuse_a_build_that_was_calibrated_without_it(o
     with pytest.raises(OrcaError, match="holds a build that was not fitted"):
         best(TRAINED, out)
     assert not (out / "orcasaq-audit").exists()
+
+
+def test_a_second_process_another_job_and_a_users_own_figures(out, monkeypatch):
+    def interrupt(*_):
+        with pytest.raises(OrcaError, match="another process"):
+            best(TRAINED, out, 4)
+        raise KeyboardInterrupt
+
+    for owner, name in ((ledger.Ledger, "scores"), (layers.LayerRounder, "round")):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, name, interrupt)
+            best(TRAINED, out, 4)
+    before = contents(out)
+    with pytest.raises(OrcaError, match="another unfinished job"):
+        best(TRAINED, out, 3)
+    assert contents(out) == before
+    best(TRAINED, out, 4)
+    evaluate(out, TRAINED, max_tokens=300, progress=False)
+    assert best(TRAINED, out, 4)["builds"][0]["evaluation"]["text"]["tokens"] == 300
 
 
 def test_a_group_size_holds_in_the_fit(release, out, monkeypatch):

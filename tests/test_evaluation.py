@@ -190,7 +190,7 @@ def test_bad_text_files(tmp_path, name, content, message):
 
 def test_the_built_in_texts_share_nothing():
     calibration, evaluation = (
-        "\n".join(texts.read_corpus(path).samples) for path in (texts.CALIBRATION, texts.EVALUATION)
+        "\n".join(map(texts.plain, texts.read_corpus(path).samples)) for path in (texts.CALIBRATION, texts.EVALUATION)
     )
     assert not any(evaluation[n : n + 80] in calibration for n in range(0, len(evaluation) - 80, 40))
 

@@ -115,3 +115,5 @@ def test_one_fragile_window_doesnt_decide_a_fit():
     first, second = Unit("down", range(1), ()), Unit("down", range(1, 2), ())
     alike = with_windows_alike({first: (1, 1, 300), second: (3, 3, 100)})
     assert list(alike.values()) == pytest.approx([5 / 3, 7 / 3])
+    overflowed = with_windows_alike({first: (1, 1, float("nan")), second: (3, 3, 0)})
+    assert list(overflowed.values()) == pytest.approx([2, 2])

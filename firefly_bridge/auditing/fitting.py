@@ -27,6 +27,7 @@ POLICIES_FOR_EACH_BUILD = 3
 # need at all then loses about one bit, and no more.
 TRUST_IN_LAYER = 0.8
 _LEAST_KL = 1e-9  # A unit that measured as nothing still prefers less error.
+_OVERFLOWED_KL = 100.0
 
 Contenders = dict[tuple[str, PolicyKind], Build]  # By the build's name, and the kind of policy.
 
@@ -96,7 +97,8 @@ def _measured_sensitivity(subject: Subject, probe: Probe, unit_scores: Mapping[U
 
 def with_windows_alike(window_kls: Mapping[Unit, Sequence[float]]) -> dict[Unit, float]:
     """Each unit's KL if every window were as fragile as the typical one. One can be ten times as fragile as another."""
-    kls = np.maximum(list(window_kls.values()), _LEAST_KL)  # [units, windows]
+    kls = np.array(list(window_kls.values()), float)  # [units, windows]
+    kls = np.nan_to_num(kls, nan=_OVERFLOWED_KL, posinf=_OVERFLOWED_KL).clip(_LEAST_KL)
     fragilities = kls.sum(0)
     shares = (kls / fragilities).mean(1)
     return dict(zip(window_kls, (shares * np.median(fragilities)).tolist()))

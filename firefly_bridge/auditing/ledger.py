@@ -26,7 +26,7 @@ BOOKMARK = ".states"
 
 
 class OtherAudit(OrcaError):
-    """The folder holds measurements of another source, or with other settings."""
+    """The folder holds measurements of another source or with other settings, or unreadable ones."""
 
 
 class Score(NamedTuple):
@@ -140,10 +140,13 @@ class Ledger:
 
 
 def _read(path: Path) -> _Contents:
-    document = parse_json(path.read_bytes(), path)
-    if "source" not in document:
-        raise OrcaError(f"{path} is from an earlier OrcaSAQ, and its source is unknown. Give another folder")
-    return validate(document, _Contents, str(path))
+    try:
+        document = parse_json(path.read_bytes(), path)
+        if "source" not in document:
+            raise OrcaError(f"{path} is from an earlier OrcaSAQ, and its source is unknown")
+        return validate(document, _Contents, str(path))
+    except OrcaError as error:
+        raise OtherAudit(f"{error}. Give another folder") from None
 
 
 def _content_key(candidate: Candidate) -> str:

@@ -28,7 +28,7 @@ def convert(
     family: options.Family = None,
     revision: options.Revision = None,
     runtime_check: options.RuntimeCheck = True,
-    force: Annotated[bool, Option("--force", help="Replace a different build of ours, or job.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace a different build of ours, job or audit.")] = False,
     calib: options.Calib = None,
     text: options.Text = None,
     max_tokens: Annotated[int | None, Option(help="The most calibration text to use.  [default: 32768]")] = None,

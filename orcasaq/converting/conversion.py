@@ -42,12 +42,10 @@ class Conversion:
         unfitted = priors.calibrating(calibrator.tensors)
         check_destination(unfitted, self.out, calibrator, force=options.force, is_resumed=best.has_begun)
         self._tell(best.cost(calibrator.text.tokens))
-        fitted = best.fit(options.force, options.progress)
-        if priors.runtime:
-            checked = with_loading_checked(replace(fitted, runtime=None, checked=()), runtime_check=True)
-            fitted = replace(checked, notes=tuple(dict.fromkeys(checked.notes)))
-        plan, folders = self._write(fitted, calibrator)
-        figures = best.evaluate(folders, options.progress)
+        with best.locked():
+            fitted = best.fit(options.force, options.progress)
+            plan, folders = self._write(_checked_again(fitted), calibrator)
+            figures = best.evaluate(folders, options.progress)
         summary = summarize(plan, folders).model_dump()
         for build in summary["builds"]:
             build["evaluation"] = figures[build["name"]]
@@ -83,3 +81,11 @@ class Conversion:
     def _tell(self, *lines: str) -> None:
         if self.options.progress and lines:
             tell("\n".join(lines))
+
+
+def _checked_again(fitted: Plan) -> Plan:
+    """What a runtime said of the priors needn't hold for their fits."""
+    if fitted.runtime is None:
+        return fitted
+    checked = with_loading_checked(replace(fitted, runtime=None, checked=()), runtime_check=True)
+    return replace(checked, notes=tuple(dict.fromkeys(checked.notes)))

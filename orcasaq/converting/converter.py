@@ -3,7 +3,9 @@
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from ..artifact.manifest import Settings
 from ..documents import prepare_folder
 from ..errors import OrcaError, some
 from ..planning.plan import Plan
@@ -12,7 +14,7 @@ from ..rounding.calibration import Calibrator
 from ..verifying.identity import SourceIdentity
 from .calibrated import write_calibrated
 from .chunks import Chunks, outputs_by_tensor
-from .destination import START_AGAIN, Destination
+from .destination import START_AGAIN, Destination, before_a_fit, differences
 from .finish import settings_of
 from .job import Job
 from .journal import Journal
@@ -25,15 +27,26 @@ def check_destination(priors: Plan, out: Path, calibrator: Calibrator, *, force:
     """Raises what can be known, before an audit has chosen their policies, of why these builds couldn't be written."""
     prepare_folder(out, priors.layout.source.store.folder)
     with closing(Journal(out)) as journal:
-        if not is_resumed:
+        settings = {build.name: settings_of(build, calibrator.text) for build in priors.builds}
+        if journal.job and not force:
+            if not is_resumed or not _may_be_this_job(journal.job, settings):
+                raise OrcaError(f"{out} holds another unfinished job. {START_AGAIN}")
+        elif not is_resumed:
             job = Job(priors, out.resolve(), journal, calibrator.text, force=force, progress=False)
             if len(job.folders) < len(priors.builds) and not force:
                 raise OrcaError(f"{out} holds a build that was not fitted by an audit. {START_AGAIN}")
         elif journal.job is None:
             destination = Destination(priors, out.resolve(), force, SourceIdentity(priors.layout, progress=False))
             destination.refuse_other_contents()
-            for build in priors.builds:
-                destination.refuse_other_settings(settings_of(build, calibrator.text))
+            for its_settings in settings.values():
+                destination.refuse_other_settings(its_settings)
+
+
+def _may_be_this_job(begun: dict[str, Any], settings: dict[str, Settings]) -> bool:
+    builds = begun["builds"]
+    if not isinstance(builds, dict) or builds.keys() != settings.keys():
+        return False
+    return not any(differences(builds[name], before_a_fit(settings[name])) for name in settings)
 
 
 def write_builds(

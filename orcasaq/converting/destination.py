@@ -74,7 +74,7 @@ class Destination:
         """For a build whose policy isn't known yet."""
         folder = self.build_folders()[settings.name]
         manifest = None if self._force else read_manifest(folder)
-        if manifest and (changed := differences(manifest.model_dump(), settings.model_dump(exclude={"policy"}))):
+        if manifest and (changed := differences(manifest.model_dump(), before_a_fit(settings))):
             raise OrcaError(f"{folder} holds a build with a different {some(changed)}. {START_AGAIN}")
 
     def needs_writing(self, folder: Path, settings: Settings) -> bool:
@@ -182,6 +182,11 @@ class Destination:
 def differences(found: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     """The settings that differ, as users know them."""
     return [_SETTING_NAMES.get(key, key) for key in wanted if found.get(key) != wanted[key]]
+
+
+def before_a_fit(settings: Settings) -> dict[str, Any]:
+    """Those that an audit can't change. With other widths, a source that was only copied may be rounded."""
+    return settings.model_dump(exclude={"policy", "rounding"})
 
 
 def _has_damaged_manifest(folder: Path) -> bool:
