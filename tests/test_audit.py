@@ -12,7 +12,7 @@ from firefly_bridge import audit, evaluate
 from firefly_bridge.auditing import ledger
 from firefly_bridge.auditing.page import render_page
 from firefly_bridge.auditing.report import read_report
-from firefly_bridge.running.runner import Runner
+from firefly_bridge.running.turns import Turn
 from orcasaq import OrcaError
 from orcasaq.artifact.manifest import read_manifest
 
@@ -116,18 +116,18 @@ def test_an_audit_resumes_after_its_last_layer_and_refuses_other_settings(
 ):
     """The model has two layers, and the audit reads them twice."""
     numbers = []
-    run_layer = Runner._run_layer
+    take = Turn.take
 
-    def counted(runner, layer, *rest):
-        numbers.append(layer.number)
+    def counted(turn, *rest):
+        numbers.append(turn.number)
         if len(numbers) == layers_run + 1:
             raise KeyboardInterrupt
-        return run_layer(runner, layer, *rest)
+        return take(turn, *rest)
 
     options = QUICK | {"max_tokens": 128}
     whole = audit(releases(), tmp_path / "whole", **options)
     monkeypatch.setattr("firefly_bridge.running.bookmark.SAVE_SECONDS", 0)
-    monkeypatch.setattr(Runner, "_run_layer", counted)
+    monkeypatch.setattr(Turn, "take", counted)
     with pytest.raises(KeyboardInterrupt):
         audit(releases(), out, **options)
     with pytest.raises(OrcaError, match="different rounding"):
@@ -213,7 +213,8 @@ def test_evaluation_text_that_the_fit_saw_is_refused(release, tmp_path, out):
 
 
 def test_an_audit_gives_the_figures_that_were_stored(out):
-    report = audit(TRAINED, out, policy="orcasaq", max_tokens=1536, progress=False, device="cpu")
+    calib = STORED / "calibration.jsonl"  # As much of the built-in text as that audit saw.
+    report = audit(TRAINED, out, policy="orcasaq", calib=calib, max_tokens=1536, progress=False, device="cpu")
     stored = read_report(STORED / "audit").model_dump()
     stored["frontier"] = [row for row in stored["frontier"] if row["bits"] == 4]
     for table in ("roles", "units", "frontier"):

@@ -69,7 +69,7 @@ def test_each_mac_gets_a_glm_that_fills_it(glm_for_macs):
     for build, memory in zip(builds, (128, 192, 256)):
         used = build["loaded_bytes"] + build["cache_bytes"] + 2 * GIB
         assert LOGGED_LIMITS[memory] * 1e6 - 0.1e9 < used <= LOGGED_LIMITS[memory] * 1e6 + 1e5
-        assert build["tensor_bytes"] - build["loaded_bytes"] > 3e9  # The MTP layer.
+        assert build["tensor_bytes"] - build["loaded_bytes"] > 2e9  # The MTP layer, at 2 bits or more.
         assert min(widths_of(build, "attention")) > min(widths_of(build, "routed"))
     assert widths_of(builds[3], "") == {8}
     assert [build["likely_poor"] for build in builds] == [True, False, False, False]
