@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from .runtimes.process import start_probe
 
 if TYPE_CHECKING:
-    from .planning.plan import Plan
     from .planning.policy import Policy
     from .results import Verification
 
@@ -131,6 +130,7 @@ def convert(
     """
     start_probe()
     from concurrent.futures import ThreadPoolExecutor
+    from importlib import import_module
 
     from .converting.options import Options
     from .planning.planner import make_plan, with_loading_checked
@@ -163,15 +163,11 @@ def convert(
         family=family,
         revision=revision,
     )
+    with ThreadPoolExecutor(1) as pool:  # numba starts up while the runtime answers.
+        pool.submit(import_module, "orcasaq.converting.conversion")
+        planned = with_loading_checked(make_plan(request), runtime_check)
+    from .converting.conversion import Conversion
 
-    def checked_plan() -> "Plan":
-        return with_loading_checked(make_plan(request), runtime_check)
-
-    with ThreadPoolExecutor(1) as pool:  # The runtime answers while numba starts up.
-        checking = pool.submit(checked_plan)
-        from .converting.conversion import Conversion
-
-        planned = checking.result()
     return Conversion(request, options, Path(out).expanduser()).run(planned)
 
 

@@ -1,13 +1,13 @@
 """Work on threads. The kernels, checksums and reads all release the GIL."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
-import numba
-
 from .source.store import Store
+from .stopping import Pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -17,7 +17,9 @@ HUB_THREADS = 8  # Each holds one chunk of the download in memory.
 
 def default_threads() -> int:
     """One for each core that this process may use."""
-    return numba.config.NUMBA_DEFAULT_NUM_THREADS
+    if hasattr(os, "sched_getaffinity"):  # Not on macOS.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def threads_to_read(store: Store) -> int:
@@ -28,14 +30,11 @@ def map_in_order(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, queued_per_thread: int = 32
 ) -> Generator[Result, None, None]:
     """Unlike `Executor.map`, it takes items only as they are needed. Closing it waits for the threads to stop."""
-    pool = ThreadPoolExecutor(threads)
     queued: deque[Future[Result]] = deque()
-    try:
+    with Pool(threads) as pool:
         for item in items:
             queued.append(pool.submit(function, item))
             if len(queued) > threads * queued_per_thread:
                 yield queued.popleft().result()
         while queued:
             yield queued.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

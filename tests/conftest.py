@@ -62,7 +62,7 @@ def small_chunks(monkeypatch):
     """So that a tiny model has many chunks and several shards, and each chunk is journalled at once."""
     monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 20_000)
     monkeypatch.setattr("orcasaq.planning.plan.SHARD_BYTES", 150_000)
-    monkeypatch.setattr("orcasaq.converting.job.COMMIT_SECONDS", 0)
+    monkeypatch.setattr("orcasaq.converting.committing.COMMIT_SECONDS", 0)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -94,3 +95,18 @@ def peak_megabytes(code):
     result = subprocess.run([sys.executable, "-c", launch, f"{code}\n{report}"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return int(result.stdout.split()[-1]) / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def interrupt(arguments, stalled, released, env):
+    """Presses Ctrl-C once a server has stalled the command, which must then end before the server lets it go."""
+    command = [sys.executable, "-m", "orcasaq", *arguments]
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env, preexec_fn=hear_ctrl_c)
+    try:
+        assert stalled.wait(120)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=120)[1]
+        assert process.returncode == 130
+    finally:
+        released.set()
+        process.kill()

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -14,12 +15,18 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 TOKEN = "hf_test"
 SIGNATURE = "s1gnature"  # In every storage URL. It lets its holder write there.
 REPO = r"([\w.-]+/[\w.-]+)"
+REVISION = r"(main|refs/pr/\d+)"
+MOST_FILES_IN_A_COMMIT = 100
+DATE = "2026-01-01T00:00:00.000Z"
 
 
 def use_environment(variables):
     """For a fresh process: huggingface_hub reads its address when it is imported."""
     assert "huggingface_hub" not in sys.modules
     os.environ.update(variables)
+    from orcasaq.source.hub import retrying
+
+    retrying.PATIENCE = 1
 
 
 def printed_failure(function, *arguments):
@@ -48,10 +55,23 @@ class Repo:
     files: dict = field(default_factory=dict)
     private: bool = True
     commits: int = 0
+    titles: dict = field(default_factory=dict)  # By commit's number.
+    pull_requests: list = field(default_factory=list)  # Each is a Repo too.
+    status: str = "open"  # Of a pull request.
+    history: list = field(default_factory=list)  # The files after each commit.
 
     @property
     def sha(self):
         return f"{self.commits:040x}"
+
+    def at(self, revision):
+        return self if revision in (None, "main") else self.pull_requests[int(revision.rpartition("/")[2]) - 1]
+
+    def commit(self, files, title):
+        self.files = files
+        self.commits += 1
+        self.titles[self.commits] = title
+        self.history.append(files)
 
 
 class Hub(ThreadingHTTPServer):
@@ -77,6 +97,9 @@ class Hub(ThreadingHTTPServer):
         self.objects = {}  # Large files, by SHA-256.
         self.requests = []
         self.received = []  # The SHA-256 of each large file that was sent.
+        self.account = {"name": "me", "isPro": False}
+        self.stored_elsewhere = []  # The visibility and bytes of the account's other repos.
+        self.after = {}  # By route: replies to send in turn in place of its own, after it has done its work.
         self.before = {}  # By route: a function that runs first, and may return a reply to send in its place.
 
 
@@ -87,13 +110,23 @@ class Handler(BaseHTTPRequestHandler):
         "POST /api/validate-yaml": "validate",
         "POST /api/repos/create": "create",
         "GET /api/models": "search",
-        rf"GET /api/models/{REPO}(?:/revision/main)?": "info",
+        rf"GET /api/models/{REPO}(?:/revision/{REVISION})?": "info",
         rf"(?:GET|HEAD) (?:/datasets)?/{REPO}/resolve/(\w+)/(.+)": "download",
-        rf"POST /api/models/{REPO}/preupload/main": "preupload",
+        rf"POST /api/models/{REPO}/preupload/{REVISION}": "preupload",
         rf"POST /{REPO}\.git/info/lfs/objects/batch": "batch",
         r"PUT /storage/(\w+)": "store",
-        rf"POST /api/models/{REPO}/commit/main": "commit",
+        rf"POST /api/models/{REPO}/commit/{REVISION}": "commit",
+        rf"GET /api/models/{REPO}/commits/{REVISION}": "log",
+        rf"GET /api/models/{REPO}/discussions/(\d+)": "discussion",
+        rf"POST /api/models/{REPO}/discussions/(\d+)/merge": "merge",
+        rf"POST /api/models/{REPO}/discussions/(\d+)/status": "close",
+        "GET /api/whoami-v2": "whoami",
+        "GET /api/settings/repositories": "storage",
     }
+
+    def handle(self):
+        with suppress(ConnectionError):  # The client was interrupted.
+            super().handle()
 
     def answer(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -118,7 +151,8 @@ class Handler(BaseHTTPRequestHandler):
                 if REPO in pattern and match[1] not in self.server.repos:
                     return 404, {}, ("X-Error-Code", "RepoNotFound")
                 interfere = self.server.before.get(name, lambda *_: None)
-                return interfere(*match.groups()) or getattr(self, name)(*match.groups())
+                reply = interfere(*match.groups()) or getattr(self, name)(*match.groups())
+                return next(self.server.after.get(name, iter(())), None) or reply
         return 404, {}
 
     def validate(self):
@@ -138,8 +172,8 @@ class Handler(BaseHTTPRequestHandler):
         names = [name for name in names if query.get("search", "").lower() in name.lower()]
         return 200, [{"id": name, "private": self.server.repos[name].private} for name in names]
 
-    def info(self, name):
-        repo = self.server.repos[name]
+    def info(self, name, revision):
+        repo = self.server.repos[name].at(revision)
         files = [{"rfilename": path} for path in repo.files]
         return 200, {"id": name, "sha": repo.sha, "private": repo.private, "siblings": files}
 
@@ -147,8 +181,8 @@ class Handler(BaseHTTPRequestHandler):
         data = self.server.repos[name].files[path]
         return 200, data, ("ETag", f'"{oid(path, data)}"'), ("X-Repo-Commit", self.server.repos[name].sha)
 
-    def preupload(self, name):
-        held = self.server.repos[name].files
+    def preupload(self, name, revision):
+        held = self.server.repos[name].at(revision).files
         files = []
         for file in json.loads(self.body)["files"]:
             path = file["path"]
@@ -170,10 +204,14 @@ class Handler(BaseHTTPRequestHandler):
         self.server.objects[hashlib.sha256(self.body).hexdigest()] = self.body
         return 200, {}
 
-    def commit(self, name):
-        repo = self.server.repos[name]
+    def commit(self, name, revision):
+        main = self.server.repos[name]
+        repo = main.at(revision)
         files = dict(repo.files)
-        for line in map(json.loads, self.body.splitlines()):
+        lines = list(map(json.loads, self.body.splitlines()))
+        if len(lines) - 1 > MOST_FILES_IN_A_COMMIT:
+            return 504, {"error": "The commit took over 60 s"}
+        for line in lines:
             kind = line["key"]
             value = line["value"]
             if kind == "header":
@@ -185,9 +223,46 @@ class Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = self.server.objects[value["oid"]]
             else:
                 files[value["path"]] = base64.b64decode(value["content"])
-        repo.files = files
-        repo.commits += 1
-        return 200, {"commitUrl": f"{self.server.url}/{name}/commit/{repo.sha}", "commitOid": repo.sha}
+        if "create_pr=1" in self.path:
+            repo = Repo(commits=main.commits + 1000)
+            main.pull_requests.append(repo)
+        repo.commit(files, lines[0]["value"]["summary"])
+        url = f"{self.server.url}/{name}"
+        pull_request = f"{url}/discussions/{len(main.pull_requests)}"
+        return 200, {"commitUrl": f"{url}/commit/{repo.sha}", "commitOid": repo.sha, "pullRequestUrl": pull_request}
+
+    def log(self, name, revision):
+        repo = self.server.repos[name].at(revision)
+        commits = []
+        for number in (repo.commits, repo.commits - 1):
+            title = repo.titles.get(number, "")
+            commits.append({"id": f"{number:040x}", "title": title, "message": "", "authors": [], "date": DATE})
+        return 200, commits
+
+    def discussion(self, name, number):
+        about = {"title": "", "num": int(number), "createdAt": DATE, "repo": {"name": name, "type": "model"}}
+        changes = {"isPullRequest": True, "changes": {"base": "main"}, "filesWithConflicts": [], "events": []}
+        return 200, about | changes | {"status": self.server.repos[name].at(number).status}
+
+    def merge(self, name, number):
+        main = self.server.repos[name]
+        if main.at(number).status != "open":
+            return 400, {"error": "This pull request is not open"}
+        main.at(number).status = "merged"
+        main.commit(main.at(number).files, "Merge")
+        return 200, {}
+
+    def close(self, name, number):
+        self.server.repos[name].at(number).status = "closed"
+        event = {"id": "1", "type": "status-change", "createdAt": DATE, "data": {"status": "closed"}}
+        return 200, {"newStatus": event}
+
+    def whoami(self):
+        return 200, self.server.account
+
+    def storage(self):
+        about = {"id": "me/other", "type": "model", "updatedAt": DATE}
+        return 200, [about | {"visibility": kind, "storage": size} for kind, size in self.server.stored_elsewhere]
 
     def log_message(self, *_):
         pass

@@ -6,10 +6,12 @@ import sys
 import time
 
 import pytest
+import tiny
 from helpers import contents, convert
 
 from orcasaq import OrcaError
 from orcasaq.converting.job import Job
+from tools.loopback_hub import REPO, LoopbackHub, Reply, Request
 from tools.sweep import line_replica
 
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -76,6 +78,34 @@ def test_a_cluster_copies_rounds_and_computes_as_threads_do(cluster, replicas, t
     assert contents(tmp_path / "cluster") == contents(tmp_path / "local")
 
 
+@pytest.fixture
+def hub(release, tmp_path, monkeypatch):
+    tiny.reshard(release)
+    with LoopbackHub(release).serving() as hub:
+        for name, value in hub.environment(tmp_path / "hf").items():
+            monkeypatch.setenv(name, value)
+        yield hub
+
+
+def test_workers_check_what_they_stream(hub, cluster, release, out, tmp_path, cli):
+    def spoil_a_last_byte(request, reply):
+        if request.kind != "storage" or reply.part.stop != reply.file.stat().st_size or len(reply.part) < 100_000:
+            return reply
+        data = reply.file.read_bytes()[reply.part.start :]
+        return Reply(reply.status, reply.headers, data[:-1] + bytes([data[-1] ^ 1]))
+
+    command = ("convert", REPO, "-o", out, "--no-runtime-check", "--scheduler", cluster[0])
+    hub.interfere = spoil_a_last_byte
+    assert "damaged on the way" in cli(*command, code=1).stderr
+    hub.interfere = lambda _, reply: reply
+    hub.requests.clear()
+    cli(*command)
+    resolves = [hub.requests[Request("resolve", shard.name)] for shard in release.glob("*.safetensors")]
+    assert max(resolves) <= 1 + len(resolves)  # The command, and each shard's task, as their scales are scattered.
+    convert(release, tmp_path / "local")
+    assert contents(out)["model.safetensors"] == contents(tmp_path / "local")["model.safetensors"]
+
+
 def test_a_bad_address_is_refused_before_any_output(release, out):
     with pytest.raises(OrcaError, match="can't reach a dask scheduler"):
         convert(release, out, scheduler="nonsense://127.0.0.1:1")
@@ -88,14 +118,15 @@ def test_an_interrupted_job_keeps_the_clusters_work(
 ):
     address, workers = cluster
     done, add = [], Job.add
+    interruptions = [OrcaError("interrupted")] * resumed_on_the_cluster
 
     def stop_after_ten(job, receipt):
+        if len(done) == 10 and interruptions:
+            raise interruptions.pop()
         add(job, receipt)
         done.append(receipt.key)
-        if len(done) != 10:
+        if len(done) != 10 or resumed_on_the_cluster:
             return
-        if resumed_on_the_cluster:
-            raise OrcaError("interrupted")
         monkeypatch.setattr("orcasaq.converting.cluster.WORKER_WAIT_SECONDS", 1)
         for worker in workers:
             worker.kill()

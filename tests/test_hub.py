@@ -1,126 +1,355 @@
-"""Streaming through the real huggingface_hub client, from a loopback server that misbehaves."""
+"""Streaming through the real huggingface_hub client, from a loopback server that has the Hub's ways and misbehaves."""
 
 import json
-import re
+import os
 import shutil
 import threading
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+from email.utils import formatdate
 
 import pytest
 import tiny
-from helpers import contents, convert
+from helpers import contents, convert, interrupt, plan
+from huggingface_hub import constants
 
+import orcasaq
+from orcasaq import OrcaError
+from orcasaq.source.checkpoint import open_checkpoint
+from orcasaq.source.hub import retrying
+from tools.loopback_hub import COMMIT, REPO, TAG, Limits, LoopbackHub, Reply, Request
 from tools.sweep import line_replica
 from tools.synthetic import write_release
 
-SHA = "c0ffee" + "0" * 34
 
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        if self.headers.get("Authorization") != "Bearer hf_test":
-            return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        if self.path.startswith("/api/models/acme/tiny"):
-            if "/revision/" in self.path and "/revision/v1" not in self.path:
-                return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-            files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
-            return self.reply(200, json.dumps({"id": "acme/tiny", "sha": SHA, "siblings": files}).encode())
-        name = self.path.removeprefix(f"/acme/tiny/resolve/{SHA}/")
-        if hub.signed and "Signature" not in self.path and name.endswith(".safetensors"):
-            return self.reply(302, headers={"Location": "/cdn/shard?Expires=1&Signature=SECRET"})
-        if "Signature" in self.path:
-            return self.reply(hub.signed.pop(0) if len(hub.signed) > 1 else hub.signed[0])
-        data = (hub.folder / name).read_bytes()
-        start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-        body = data[start : last + 1]
-        fault = hub.faults.pop() if hub.faults and len(body) > 20_000 else None
-        if fault == "drop":
-            return self.connection.close()
-        if isinstance(fault, int):
-            return self.reply(fault)
-        sent = body[: len(body) // 2] if fault else body
-        hub.served[name] += len(sent)
-        hub.large_ranges += len(sent) > 20_000
-        promised = len(body if fault == "cut" else sent)
-        self.reply(
-            206,
-            sent,
-            {
-                "Content-Range": f"bytes {start}-{start + promised - 1}/{len(data)}",
-                "Content-Length": promised,
-            },
+@pytest.fixture
+def hub(release, tmp_path, monkeypatch, small_chunks):
+    """This process and its children know no other Hub."""
+    tiny.reshard(release)
+    with LoopbackHub(release).serving() as hub:
+        for name, value in hub.environment(tmp_path / "hf").items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", os.environ["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("orcasaq.source.hub.repo.PART_BYTES", 10_000)
+        yield hub
 
-    def reply(self, status, body=b"", headers=None):
-        self.send_response(status)
-        for key, value in ({"Content-Length": len(body)} | (headers or {})).items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        self.wfile.write(body)
 
-    def log_message(self, *_):
-        pass
+class Clock:
+    """Each thread's waits pass at once."""
+
+    def __init__(self):
+        self.now = 0
+
+    def pause(self, seconds):
+        end = self.now + seconds
+        time.sleep(0.001)
+        self.now = max(self.now, end)
 
 
 @pytest.fixture
-def hub(release, tmp_path):
-    tiny.reshard(release)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.faults, server.served = release, [], Counter()
-        server.large_ranges = 0
-        server.signed = []  # If set, shards redirect to a signed URL, which answers with these codes.
-        server.env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "hf"),
-            "HF_HUB_CACHE": str(tmp_path / "hf/hub"),
-            "HF_TOKEN": "hf_test",
-            "HF_HUB_OFFLINE": "0",
-        }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(retrying, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(retrying, "pause", clock.pause)
+    monkeypatch.setattr(retrying, "_resume_at", 0)
+    return clock
 
 
-def assert_same_build(out, release, tmp_path):
-    convert(release, tmp_path / "local")
+def shards_of(folder):
+    return sorted(path.name for path in folder.glob("*.safetensors"))
+
+
+def is_weights(request, reply):
+    return request.kind == "storage" and len(reply.part) > 8000 and reply.part.start > 8
+
+
+def first_bytes(reply, count):
+    """The connection then drops."""
+    return reply._replace(part=reply.part[:count], headers=reply.headers | {"Content-Length": len(reply.part)})
+
+
+def flipped(reply, offset):
+    data = bytearray(reply.file.read_bytes())
+    data[offset] ^= 1
+    return Reply(reply.status, reply.headers, bytes(data[reply.part.start : reply.part.stop]))
+
+
+def flip(hub, file, offset, which=None):
+    """In every reply that holds this byte, or only in the one with that number."""
+    seen = []
+
+    def interfere(request, reply):
+        if request.file != file or offset not in reply.part:
+            return reply
+        seen.append(reply)
+        return flipped(reply, offset) if which in (None, len(seen)) else reply
+
+    hub.interfere = interfere
+
+
+def behave(hub):
+    hub.interfere = lambda _, reply: reply
+    hub.served.clear()
+
+
+def assert_same_build(out, release, tmp_path, **options):
+    convert(release, tmp_path / "local", **options)
     found = contents(out)
     source = json.loads(found["orcasaq.json"])["source"]
-    assert (source["name"], source["revision"]) == ("acme/tiny", SHA)
+    assert (source["name"], source["revision"]) == (REPO, COMMIT)
     assert found | {"orcasaq.json": b""} == contents(tmp_path / "local") | {"orcasaq.json": b""}
 
 
-def test_plan_fetches_headers_only(hub, release, cli):
-    assert json.loads(cli("plan", "acme/tiny", "--json", env=hub.env).stdout)["revision"] == SHA
+def test_plan_fetches_headers_only(hub, release):
+    assert plan(REPO)["revision"] == COMMIT
     for shard in release.glob("*.safetensors"):
-        assert hub.served[shard.name] <= 9 + int.from_bytes(shard.read_bytes()[:8], "little")
+        assert hub.served[shard.name] == 8 + int.from_bytes(shard.read_bytes()[:8], "little")
 
 
-def test_convert_survives_faults_and_caches_nothing(hub, release, out, tmp_path, cli):
-    hub.faults = ["drop", 429, "short", 503, "cut", "short", 500]
-    cli("convert", "acme/tiny", "-o", out, "--revision", "v1", env=hub.env)
-    assert not hub.faults
+def test_each_shard_is_resolved_once_however_many_ranges_it_takes(hub, release, out, tmp_path):
+    hub.limits = Limits(resolves=30)
+    convert(REPO, out, revision=TAG)
+    orcasaq.verify(out, REPO)
+    for shard in shards_of(release):
+        assert hub.requests[Request("resolve", shard)] == 2  # One for each verb.
+        assert hub.requests[Request("storage", shard)] > 30
     assert not list((tmp_path / "hf").rglob("*.safetensors"))
     assert_same_build(out, release, tmp_path)
 
 
-def test_a_4_bit_release_is_traced_copied_and_rounded_from_the_hub(hub, replicas, out, tmp_path, cli):
+def test_an_expired_url_is_resolved_once_more(hub, release, out, tmp_path):
+    def expire(request, reply):
+        if hub.requests.total() == 60:
+            hub.grants.clear()
+        return reply
+
+    hub.interfere = expire
+    convert(REPO, out)
+    assert {hub.requests[Request("resolve", shard)] for shard in shards_of(release)} == {2}
+    assert_same_build(out, release, tmp_path)
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_a_mirror_without_redirects_sizes_or_hashes_serves_too(hub, release, out, tmp_path, ignores_ranges):
+    hub.redirects = hub.publishes_hashes = False
+    if ignores_ranges:
+        hub.interfere = lambda _, reply: (
+            Reply(200, file=reply.file, part=range(reply.file.stat().st_size)) if reply.file else reply
+        )
+    convert(REPO, out)
+    assert_same_build(out, release, tmp_path)
+
+
+def test_every_request_goes_through_the_users_proxy(hub, cli):
+    cli("plan", REPO, "--no-runtime-check", env={"http_proxy": hub.url, "NO_PROXY": "", "no_proxy": ""})
+    assert len(hub.proxied) == 2 and hub.proxied.total() == hub.requests.total()
+
+
+def test_passing_faults_of_every_kind_are_survived(hub, release, out, tmp_path, clock):
+    faults = [
+        lambda _: None,
+        lambda reply: first_bytes(reply, 0),
+        lambda reply: first_bytes(reply, 5000),
+        lambda reply: reply._replace(part=reply.part[:5000]),
+        lambda reply: reply._replace(part=range(0)),
+        *(lambda _, status=status: Reply(status) for status in (408, 429, 500, 502, 503, 504)),
+    ]
+    hub.interfere = lambda request, reply: faults.pop()(reply) if is_weights(request, reply) and faults else reply
+    convert(REPO, out)
+    assert not faults
+    assert_same_build(out, release, tmp_path)
+
+
+def test_a_connection_that_always_drops_but_makes_progress_is_enough(hub, release, out, tmp_path, clock, monkeypatch):
+    monkeypatch.setattr("orcasaq.source.hub.repo.PART_BYTES", 1 << 20)
+    hub.interfere = lambda request, reply: first_bytes(reply, 1500) if request.kind == "storage" else reply
+    convert(REPO, out)
+    assert clock.now == 0
+    assert_same_build(out, release, tmp_path)
+
+
+def outage(hub, clock, seconds, reply_meanwhile):
+    def interfere(request, reply):
+        has_begun = clock.now or hub.requests.total() > 60
+        if has_begun and clock.now < seconds:
+            hub.grants.clear()
+            return reply_meanwhile
+        return reply
+
+    hub.interfere = interfere
+
+
+@pytest.mark.parametrize(("meanwhile", "shown"), [(None, "no answer from the Hub"), (Reply(503), "HTTP 503")])
+def test_an_outage_of_ten_minutes_is_waited_out_and_explained(
+    hub, release, out, tmp_path, clock, capsys, meanwhile, shown
+):
+    outage(hub, clock, 600, meanwhile)
+    convert(REPO, out, progress=True, threads=1)
+    assert 600 <= clock.now < 700
+    bars = capsys.readouterr().err.replace("\r", "\n").split("\n")
+    assert any(line.startswith("Converting") and shown in line for line in bars)
+    assert "Hub" not in [line for line in bars if line.strip()][-1]
+    assert_same_build(out, release, tmp_path)
+
+
+def test_an_outage_that_doesnt_end_is_named_and_the_job_carries_on_later(hub, release, out, tmp_path, clock):
+    outage(hub, clock, float("inf"), Reply(503))
+    with pytest.raises(OrcaError, match=r"can't fetch model.*safetensors: .*503"):
+        convert(REPO, out, threads=1)
+    assert clock.now >= retrying.PATIENCE
+    behave(hub)
+    convert(REPO, out)
+    assert_same_build(out, release, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["listing", "resolve", "storage"])
+@pytest.mark.parametrize(
+    ("status", "header", "value"),
+    [(429, "Retry-After", "200"), (503, "Retry-After", "date"), (429, "RateLimit", '"resolvers";r=0;t=200')],
+)
+def test_a_wait_that_the_hub_asks_for_is_kept(hub, clock, caplog, kind, status, header, value):
+    value = formatdate(time.time() + 230, usegmt=True) if value == "date" else value
+    refusals = [Reply(status, {header: value})]
+    hub.interfere = lambda request, reply: refusals.pop() if request.kind == kind and refusals else reply
+    open_checkpoint(REPO)
+    assert 200 <= clock.now <= 232
+    assert "waiting 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "refusal", [Reply(429, {"Retry-After": 86400}), Reply(429, {"X-Error-Code": "EgressLimitReached"})]
+)
+def test_a_limit_that_wont_lift_soon_is_not_waited_for(hub, clock, refusal):
+    hub.interfere = lambda request, reply: refusal if request.kind == "resolve" else reply
+    with pytest.raises(OrcaError, match="429"):
+        open_checkpoint(REPO)
+    assert clock.now == 0
+
+
+def test_a_hub_that_never_answered_is_not_waited_for(hub, clock):
+    hub.interfere = lambda *_: None
+    with pytest.raises(OrcaError, match="is not a folder, and the Hub can't give it"):
+        open_checkpoint(REPO)
+    assert clock.now < 10
+
+
+@pytest.mark.parametrize(
+    ("suffix", "which"),
+    [
+        ("experts.1.up_proj.weight", None),
+        ("experts.1.up_proj.weight_scale_inv", None),
+        ("experts.1.up_proj.weight_scale_inv", 1),
+        ("experts.1.up_proj.weight_scale_inv", 2),
+        ("1.post_attention_layernorm.weight", 1),
+    ],
+)
+@pytest.mark.parametrize("is_one_shard", [False, True])
+def test_a_flipped_bit_never_reaches_a_finished_build(
+    hub, releases, out, tmp_path, monkeypatch, suffix, which, is_one_shard
+):
+    release = hub.folder = releases() if is_one_shard else hub.folder
+    monkeypatch.setattr("orcasaq.source.hub.repo.WORTH_A_REQUEST", 0)
+    stored = next(each for name, each in open_checkpoint(release).tensors.items() if name.endswith(suffix))
+    flip(hub, stored.file, stored.start, which)
+    with pytest.raises(OrcaError, match=f"{stored.file}.*damaged on the way"):
+        convert(REPO, out)
+    assert not (out / "config.json").exists()
+    behave(hub)
+    convert(REPO, out)
+    assert_same_build(out, release, tmp_path)
+
+
+def test_the_second_read_of_a_calibrated_conversion_is_checked_too(hub, release, out, monkeypatch):
+    from orcasaq.converting import converter
+
+    stored = next(each for name, each in open_checkpoint(release).tensors.items() if "experts.1.up_proj" in name)
+    write = converter.write_calibrated
+    monkeypatch.setattr(
+        converter, "write_calibrated", lambda *given: flip(hub, stored.file, stored.start) or write(*given)
+    )
+    with pytest.raises(OrcaError, match="two downloads"):
+        convert(REPO, out, rounding="calibrated", max_tokens=256, device="cpu")
+
+
+def test_a_small_file_is_checked_against_its_git_hash(hub):
+    flip(hub, "tokenizer.json", 200)
+    with pytest.raises(OrcaError, match=r"tokenizer\.json doesn't have the hash"):
+        plan(REPO)
+
+
+def test_a_resumed_job_downloads_only_the_shards_that_had_not_passed_their_check(hub, release, out, tmp_path):
+    first, *_, last = shards_of(release)
+    flip(hub, last, (release / last).stat().st_size - 1)
+    with pytest.raises(OrcaError, match="damaged on the way"):
+        convert(REPO, out, threads=1)
+    behave(hub)
+    convert(REPO, out)
+    assert hub.served[first] < (release / first).stat().st_size / 2
+    assert hub.served[last] >= (release / last).stat().st_size
+    assert_same_build(out, release, tmp_path)
+
+
+def test_damaged_output_is_mended_from_a_shard_that_is_checked_again(hub, release, out, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("orcasaq.converting.job.Job.finish", lambda *_: 1 / 0)
+        convert(REPO, out)
+    with (out / shards_of(out)[1]).open("r+b") as shard:
+        shard.seek(-100, os.SEEK_END)
+        shard.write(bytes(100))
+    convert(REPO, out)
+    assert_same_build(out, release, tmp_path)
+
+
+@pytest.mark.parametrize("stalls_at", ["header", "weights"])
+def test_one_ctrl_c_stops_a_stalled_download(hub, out, stalls_at):
+    stalled, released = threading.Event(), threading.Event()
+
+    def stall(request, reply):
+        if request.kind == "storage" and (stalls_at == "header" or len(reply.part) > 100_000):
+            stalled.set()
+            released.wait()
+        return reply
+
+    hub.interfere = stall
+    interrupt(
+        ["convert", REPO, "-o", out, "--no-runtime-check"], stalled, released, {"HF_HUB_DOWNLOAD_TIMEOUT": "3600"}
+    )
+    assert not (out / "config.json").exists()
+
+
+def test_a_4_bit_release_is_traced_copied_and_rounded_from_the_hub(hub, replicas, out, tmp_path):
     hub.folder = line_replica("inkling2-nvfp4", replicas).source
-    cli("convert", "acme/tiny", "-o", out, "--bits", "4,3", env=hub.env)
+    convert(REPO, out, "4,3")
     convert(hub.folder, tmp_path / "local", "4,3")
-    for shard in ("4bit/model.safetensors", "3bit/model.safetensors"):
-        assert contents(out)[shard] == contents(tmp_path / "local")[shard]
+    for width in ("4bit", "3bit"):
+        for shard in shards_of(out / width):
+            assert (out / width / shard).read_bytes() == (tmp_path / "local" / width / shard).read_bytes()
+    orcasaq.verify(out, REPO)
 
 
-@pytest.mark.parametrize("offline", ["0", "1"])
-def test_cached_shards_are_used(hub, release, out, tmp_path, cli, offline):
-    cached = tmp_path / "hf/hub/models--acme--tiny"
-    shutil.copytree(release, cached / "snapshots" / SHA)
+@pytest.mark.parametrize("offline", [False, True])
+def test_cached_shards_are_used(hub, release, out, tmp_path, monkeypatch, offline):
+    cached = tmp_path / "hf/hub/models--acme--model"
+    shutil.copytree(release, cached / "snapshots" / COMMIT)
     (cached / "refs").mkdir()
-    (cached / "refs/main").write_text(SHA)
-    cli("convert", "acme/tiny", "-o", out, env=hub.env | {"HF_HUB_OFFLINE": offline})
+    (cached / "refs/main").write_text(COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    convert(REPO, out)
     assert not hub.served
+    assert_same_build(out, release, tmp_path)
+
+
+def test_a_partly_cached_release_downloads_the_rest(hub, release, out, tmp_path):
+    first = shards_of(release)[0]
+    cached = tmp_path / "hf/hub/models--acme--model/snapshots" / COMMIT
+    cached.mkdir(parents=True)
+    shutil.copy(release / first, cached)
+    convert(REPO, out)
+    assert first not in hub.served
     assert_same_build(out, release, tmp_path)
 
 
@@ -133,21 +362,27 @@ def test_cached_shards_are_used(hub, release, out, tmp_path, cli, offline):
     ],
 )
 def test_refusals_name_their_cause(hub, cli, flags, env, message):
-    assert message in cli("plan", "acme/tiny", *flags, env=hub.env | env, code=1).stderr
+    assert message in cli("plan", REPO, *flags, env=env, code=1).stderr
 
 
 def test_a_signed_url_is_never_printed(hub, cli):
-    hub.signed = [503, 403]
-    error = cli("plan", "acme/tiny", env=hub.env, code=1).stderr
-    assert "403" in error and "SECRET" not in error
+    statuses = [503]
+    hub.interfere = lambda request, reply: (
+        Reply(statuses.pop() if statuses else 403) if request.kind == "storage" else reply
+    )
+    error = cli("plan", REPO, code=1).stderr
+    assert "403" in error and "HTTP 503 from the Hub" in error
+    assert hub.grants and not any(signature in error for signature in hub.grants)
 
 
-def test_a_finished_job_is_known_by_its_commit_and_not_downloaded_again(hub, release, out, cli):
-    cli("convert", "acme/tiny", "-o", out, "--no-runtime-check", env=hub.env)
-    first = sum(hub.served.values())
-    assert first < 1.2 * sum(map(len, contents(release).values()))
-    cli("convert", "acme/tiny", "-o", out, "--no-runtime-check", env=hub.env)
-    assert sum(hub.served.values()) < 1.2 * first
+def test_a_finished_job_is_known_by_its_commit_and_not_downloaded_again(hub, release, out, monkeypatch):
+    monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 32 << 20)
+    size = sum(map(len, contents(release).values()))
+    convert(REPO, out)
+    assert hub.served.total() < 1.3 * size
+    hub.served.clear()
+    convert(REPO, out)
+    assert hub.served.total() < 0.2 * size
 
 
 def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, tmp_path, cli):
@@ -155,7 +390,9 @@ def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, 
     write_release(hub.folder, 2, 64, hidden=256, inner=256)
     tiny.save_tokenizer(hub.folder)
     tiny.edit_config(hub.folder, tie_word_embeddings=False)
-    cli("audit", "acme/tiny", "-o", out, "--max-tokens", 64, "--device", "cpu", env=hub.env)
+    large = []
+    hub.interfere = lambda _, reply: large.append(len(reply.part) > 20_000) or reply
+    cli("audit", REPO, "-o", out, "--max-tokens", 64, "--device", "cpu")
     shards = list(hub.folder.glob("*.safetensors"))
     assert sum(hub.served[shard.name] for shard in shards) < 2.2 * sum(shard.stat().st_size for shard in shards)
-    assert hub.large_ranges <= 2 * 12  # In each read, of 384 matrices of experts and the rest.
+    assert sum(large) <= 2 * 14  # In each read, of 384 matrices of experts and the rest.

@@ -212,7 +212,7 @@ def test_shards_are_flushed_before_the_journal_vouches_for_them(release, out, mo
         flushed.clear()
         record(journal, receipts)
 
-    monkeypatch.setattr("orcasaq.converting.job.flush", lambda path: flushed.add(path.name))
+    monkeypatch.setattr("orcasaq.converting.committing.flush", lambda path: flushed.add(path.name))
     monkeypatch.setattr(Journal, "record", watched)
     convert(release, out)
     tensors = open_checkpoint(out).tensors

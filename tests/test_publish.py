@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-from helpers import contents, convert, write_policy
+from helpers import contents, convert, interrupt, write_policy
 from hub_server import SIGNATURE, TOKEN, Hub, Repo, printed_failure, use_environment
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
@@ -324,7 +324,7 @@ def test_interrupted_upload_resumes_and_shows_nothing_until_whole(hub, built, lo
 
 
 def test_first_upload_resumes_into_its_empty_repo(hub, built, publish):
-    hub.before["commit"] = lambda name: name.endswith("2bit") and (500, {})
+    hub.before["commit"] = lambda name, _: name.endswith("2bit") and (500, {})
     with pytest.raises(OrcaError, match=r"me/tiny-2bit: .*500"):
         publish(built, public=True)
     hub.before.clear()
@@ -334,11 +334,115 @@ def test_first_upload_resumes_into_its_empty_repo(hub, built, publish):
     assert not hub.received
 
 
+@pytest.fixture(scope="module")
+def many_shards(tmp_path_factory):
+    """Two builds of 181 shards, which differ in every matrix."""
+    root = tmp_path_factory.mktemp("many")
+    for seed in range(2):
+        source = root / f"source{seed}"
+        source.mkdir()
+        matrices = np.random.default_rng(seed).normal(size=(181, 32, 64)).astype(np.float16)
+        tensors = {f"model.layers.{layer}.mlp.up_proj.weight": matrix for layer, matrix in enumerate(matrices)}
+        save_file(tensors, source / "model.safetensors")
+        (source / "config.json").write_text('{"model_type": "new"}')
+        tiny.save_tokenizer(source)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("orcasaq.planning.plan.SHARD_BYTES", 1)
+            convert(source, root / f"build{seed}")
+        edit_manifest(root / f"build{seed}", runtime="mlx-lm")
+    return root / "build0", root / "build1"
+
+
+def test_181_shards_go_in_small_commits_and_main_never_holds_half_a_build(hub, many_shards, local, publish):
+    assert len(list(many_shards[0].glob("*.safetensors"))) == 181
+    builds = [*many_shards, local]
+    for build in builds:
+        assert publish(build)["repos"][0]["commit"] == hub.repos["me/tiny-4bit"].sha
+    repo = hub.repos["me/tiny-4bit"]
+    assert [uploaded(Repo(files)) for files in repo.history] == list(map(contents, builds))
+    assert [each.status for each in repo.pull_requests] == ["merged"] * 3
+
+
+def test_republishing_181_shards_opens_nothing(hub, many_shards, publish):
+    publish(many_shards[0])
+    repo = hub.repos["me/tiny-4bit"]
+    assert publish(many_shards[0])["repos"][0]["commit"] == repo.sha
+    assert (repo.commits, len(repo.pull_requests)) == (1, 1)
+
+
+@pytest.mark.parametrize("trouble", ["a refusal", "another commit"])
+def test_a_pull_request_that_cant_be_finished_is_closed(hub, many_shards, publish, trouble):
+    def interfere(name, revision):
+        if revision != "main" and trouble == "a refusal":
+            return 400, {"error": "refused"}
+        hub.repos[name].commits += revision != "main"
+
+    hub.before["commit"] = interfere
+    with pytest.raises(OrcaError, match=r"refused|someone has committed"):
+        publish(many_shards[0])
+    repo = hub.repos["me/tiny-4bit"]
+    assert (uploaded(repo), repo.pull_requests[0].status) == ({}, "closed")
+    hub.before.clear()
+    hub.received.clear()
+    publish(many_shards[0])
+    assert (uploaded(repo), hub.received) == (contents(many_shards[0]), [])
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_commit_or_merge_that_was_made_but_timed_out_is_not_made_again(hub, local, many_shards, publish, is_large):
+    build = many_shards[0] if is_large else local
+    hub.after = {"commit": iter([None] * is_large + [(504, {})]), "merge": iter([(504, {})])}
+    publish(build)
+    repo = hub.repos["me/tiny-4bit"]
+    assert (uploaded(repo), repo.commits) == (contents(build), 1)
+
+
+def test_every_request_of_a_publication_is_tried_again(hub, local, publish):
+    routes = ("info", "search", "validate", "whoami", "create", "commit")
+    refusals = {route: iter([(503, {})]) for route in routes}
+    hub.before = {route: lambda *_, route=route: next(refusals[route], None) for route in routes}
+    hub.repos["me/tiny-4bit"] = Repo()
+    publish(local)
+    publish(local, "me/other")
+    assert not any(map(list, refusals.values()))
+    assert uploaded(hub.repos["me/tiny-4bit"]) == uploaded(hub.repos["me/other-4bit"]) == contents(local)
+
+
+def test_the_free_quota_is_pointed_out_before_anything_is_uploaded(hub, local, cli):
+    hub.stored_elsewhere = [("private", 100 * 10**9 - 1000), ("public", 10**12)]
+    hub.before["create"] = lambda: (400, {"error": "stop here"})
+    warning, error = cli("publish", local, "--repo", "me/tiny", env=hub.env, code=1).stderr.splitlines()
+    assert "beside the 100.00 GB that me has" in warning and "--public" in warning
+    assert "stop here" in error
+
+
+@pytest.mark.parametrize(
+    ("public", "is_pro", "stored"), [(True, False, 10**11), (False, True, 10**11), (False, False, 10**10)]
+)
+def test_the_quota_isnt_mentioned_where_it_doesnt_bite(hub, local, publish, public, is_pro, stored):
+    hub.account["isPro"] = is_pro
+    hub.stored_elsewhere = [("private", stored), ("public", 10**12)]
+    assert "storage" not in str(publish(local, public=public)["notes"])
+
+
+def test_a_dry_run_judges_the_quota_by_the_upload_alone(built, monkeypatch):
+    size = sum(map(len, contents(built).values()))
+    monkeypatch.setattr("orcasaq.publishing.quota.FREE_PRIVATE_BYTES", size * 0.9)  # More than either width.
+    assert "private storage" in orcasaq.publish(built, "me/tiny", dry_run=True)["notes"][-1]
+
+
+def test_one_ctrl_c_stops_a_stalled_upload(hub, built):
+    stalled, released = threading.Event(), threading.Event()
+    hub.before["store"] = lambda _: stalled.set() or (released.wait() and (400, {}))
+    interrupt(["publish", built, "--repo", "me/tiny"], stalled, released, hub.env)
+    assert not any(map(uploaded, hub.repos.values()))
+
+
 def test_repo_that_changes_during_the_upload_is_left_alone(hub, local, publish):
     hub.before["create"] = lambda: hub.repos.update({"me/tiny-4bit": Repo()})
     with pytest.raises(OrcaError, match="already created"):
         publish(local)
-    hub.before["commit"] = lambda name: setattr(hub.repos[name], "commits", 1)
+    hub.before["commit"] = lambda name, _: setattr(hub.repos[name], "commits", 1)
     with pytest.raises(OrcaError, match="A commit has happened since"):
         publish(local)
     assert not hub.repos["me/tiny-4bit"].files

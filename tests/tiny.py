@@ -284,7 +284,8 @@ def twin_of_build(build, release, family):
         tensors = {name: value.float() for name, value in decode_fp8(tensors).items()}
         for tensor in layout.tensors:
             for form in filter(reader.quant, reader.counterparts(layout, tensor)):
-                for slab, values in reader.pieces(form):
+                for piece in (piece for rows in reader.rows(form) for piece in rows.pieces()):
+                    slab, values = piece.part, piece.values(reader.checkpoint.store.read)
                     rows = tensors[slab.weight.stored.name].flatten(0, -2)
                     rows[torch.tensor(slab.rows)[:, None], torch.tensor(slab.columns)] = torch.from_numpy(
                         values.T if slab.transposed else values

@@ -88,16 +88,21 @@ def measure(source: Path, out: Path, repeats: int, peer: bool, every_width: bool
         print(f"| {label} | {seconds:.2f} | {rate:.0f} | {lead} | {lag:.2f} | {peak / 1e6:.0f} |", flush=True)
 
 
+def prepare_source(work: Path, case: str) -> Path:
+    """It is made on first use, and kept."""
+    source = work / case
+    if not source.exists():
+        # In a process of its own, because children inherit this one's peak memory.
+        make = f"from tools.synthetic import *; write_release(Path({str(source)!r}), **{CASES[case]})"
+        subprocess.run([sys.executable, "-c", make], check=True)
+    return source
+
+
 def main(
     work: Path, case: list[str] | None = None, repeats: int = 3, peer: bool = True, every_width: bool = False
 ) -> None:
-    """Sources are made in WORK on first use, and kept."""
     for name in case or ["main"]:
-        if not (work / name).exists():
-            # In a process of its own, because children inherit this one's peak memory.
-            make = f"from tools.synthetic import *; write_release(Path({str(work / name)!r}), **{CASES[name]})"
-            subprocess.run([sys.executable, "-c", make], check=True)
-        measure(work / name, work / f"out-{os.getpid()}", repeats, peer, every_width)
+        measure(prepare_source(work, name), work / f"out-{os.getpid()}", repeats, peer, every_width)
 
 
 if __name__ == "__main__":

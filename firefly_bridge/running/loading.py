@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from orcasaq.planning.layout import Layout
 from orcasaq.rounding.importance import importance
 from orcasaq.source.prefetching import read_at_once
 from orcasaq.source.slabs import Slab
+from orcasaq.stopping import Pool
 from orcasaq.threads import threads_to_read
 from orcasaq.verifying.survey import Surveyor
 
@@ -77,13 +78,13 @@ class Loader:
 
     def stream(self, parcels: Iterable[Parcel], most_ahead: int) -> Generator[Delivery, None, None]:
         """In order. Up to `most_ahead` are under way, as many as the budget holds, and always the next one."""
-        pool = ThreadPoolExecutor(min(_MOST_THREADS, threads_to_read(self._layout.source.store)))
+        threads = min(_MOST_THREADS, threads_to_read(self._layout.source.store))
         queued: deque[tuple[Future[Delivery], int]] = deque()
 
         def is_over_budget(more_bytes: int) -> bool:
             return more_bytes + sum(nbytes for _, nbytes in queued) > self._ahead_bytes
 
-        try:
+        with Pool(threads) as pool:
             for parcel in parcels:
                 nbytes = parcel.nbytes
                 while len(queued) > most_ahead or (len(queued) > 1 and is_over_budget(nbytes)):
@@ -91,5 +92,3 @@ class Loader:
                 queued.append((pool.submit(self.load, parcel), nbytes))
             while queued:
                 yield queued.popleft()[0].result()
-        finally:
-            pool.shutdown(cancel_futures=True)

@@ -9,8 +9,8 @@ from huggingface_hub import constants, hf_hub_download
 
 from orcasaq.documents import digest
 from orcasaq.errors import OrcaError
-from orcasaq.source.hub import FAILURES
-from orcasaq.source.hub_failures import describe_failure
+from orcasaq.source.hub.failures import FAILURES, describe_failure, keep_secrets_out_of_retry_warnings
+from orcasaq.source.hub.retrying import FIRST_CONTACT, persistently
 
 from .files import MAX_FILE_BYTES, SUFFIXES, Contents, read_file, refuse_too_large
 from .samples import Sample, plain
@@ -97,10 +97,11 @@ def _download(address: str) -> Path:
     if not match:
         raise OrcaError(f"{address} is not a file of a dataset, such as hf://datasets/OWNER/NAME/train.jsonl")
     fetch = partial(hf_hub_download, match["repo"], match["file"], revision=match["revision"], repo_type="dataset")
+    keep_secrets_out_of_retry_warnings()
     try:
         if not constants.HF_HUB_OFFLINE:
-            listed: Any = fetch(dry_run=True)
+            listed: Any = persistently(partial(fetch, dry_run=True), FIRST_CONTACT)
             refuse_too_large(address, Path(match["file"]).suffix, listed.file_size)
-        return Path(str(fetch()))
+        return Path(str(persistently(fetch)))
     except FAILURES as error:
         raise OrcaError(f"can't fetch {address}: {describe_failure(error)}") from None

@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..documents import parse_json, validate
 from ..errors import OrcaError
 from ..formats.quant import GLOBAL_DIVISOR, GLOBAL_LARGEST, GLOBAL_MULTIPLIER, Quant
@@ -21,8 +19,6 @@ from ..planning.tensors import ModelTensor
 from ..planning.tracing import trace
 from ..planning.tracing.tracer import find_layout
 from ..source.checkpoint import Checkpoint, open_checkpoint
-from ..source.formulas import Formula
-from ..source.slabs import Slab
 from ..source.store import read_whole
 from .manifest import MANIFEST, Manifest, parse_manifest, read_manifest, refuse_newer_format
 from .naming import module_key
@@ -142,12 +138,6 @@ class BuildReader:
         """That of its scales if it is packed, and else its own."""
         stored = self._first(tensor)
         return (self.companion(stored, "scales") or stored).dtype
-
-    def pieces(self, tensor: ModelTensor) -> Iterator[tuple[Slab | Formula, np.ndarray]]:
-        """Each slab of the source, with the build's values for it in float32."""
-        for rows in self.rows(tensor):
-            for piece in rows.pieces():
-                yield piece.part, piece.values(self.checkpoint.store.read)
 
     def rows(self, tensor: ModelTensor) -> Iterator[BuiltRows]:
         """Where the build holds each of the tensor's parts."""

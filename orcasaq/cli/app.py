@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -11,6 +12,8 @@ import typer
 from ..errors import OrcaError, OverBudget, naming_extras, printable
 from . import audit, convert, evaluate, plan, publish, verify
 from .recipes.app import app as firefly
+
+_INTERRUPTED = 130  # What typer exits with after Ctrl-C.
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(plan.plan)
@@ -43,5 +46,10 @@ def main() -> None:
         advice = ". Free some disk space and run the same command to carry on" if full else ""
         print(printable(f"Error: {error}{advice}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, OverBudget) else 1)
+    except SystemExit as leaving:
+        if leaving.code == _INTERRUPTED:  # Python would wait for huggingface_hub's threads to finish their uploads.
+            sys.stdout.flush()
+            os._exit(_INTERRUPTED)
+        raise
     finally:
         gc.freeze()

@@ -39,7 +39,8 @@ def write_calibrated(
                 _write(writer, rows, outputs[rows.tensor])
                 coverage = coverage or rows.coverage
         job.add(Receipt(key_of(layer), writer.written, coverage=coverage))
-        job.commit()
+        job.committer.confirm()
+        job.committer.commit()
 
 
 def _write(writer: Writer, rows: PackedRows, outputs: tuple[Output, ...]) -> None:

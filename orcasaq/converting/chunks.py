@@ -1,11 +1,12 @@
-"""Cutting a job into chunks. Each reads a run of the source, and writes its share of every build at fixed offsets.
+"""Cutting a job into chunks. Each reads a run of one shard, and writes its share of every build at fixed offsets.
 
 Chunks are independent and can be run twice, which is all that threads, resuming and clusters need.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +57,11 @@ class Chunk(NamedTuple):
     def nbytes(self) -> int:
         return sum(step.extent.span.nbytes for step in self.steps)
 
+    @property
+    def span(self) -> Span:
+        first = self.steps[0].extent.span
+        return first._replace(stop=self.steps[-1].extent.span.stop)
+
     def spans(self) -> Iterator[Span]:
         for step in self.steps:
             yield step.extent.span
@@ -92,10 +98,11 @@ class Chunks:
                 self._parts_by_source[part.weight.stored.name].append(piece)
 
     def __iter__(self) -> Iterator[Chunk]:
-        return map(Chunk, in_chunks(self._sized_steps()))
+        for _, of_one_shard in groupby(in_file_order(self._layout), attrgetter("file")):
+            yield from map(Chunk, in_chunks(self._sized_steps(of_one_shard)))
 
-    def _sized_steps(self) -> Iterator[tuple[Step, int]]:
-        for stored in in_file_order(self._layout):
+    def _sized_steps(self, tensors: Iterable[Stored]) -> Iterator[tuple[Step, int]]:
+        for stored in tensors:
             for step in self._steps(stored, self._dense.get(stored.name)):
                 yield step, step.extent.span.nbytes
 

@@ -19,7 +19,7 @@ from .finish import settings_of
 from .job import Job
 from .journal import Journal
 from .resuming import keep_earlier_chunks
-from .work import convert_chunk
+from .stretches import convert_batch, in_batches
 from .workers import Workers
 
 
@@ -78,7 +78,7 @@ def _write(job: Job, workers: Workers, calibrator: Calibrator | None, progress: 
     try:
         _convert_chunks(job, chunks, kept, workers, progress)
     finally:
-        job.commit()
+        job.committer.commit()
     source_checksum = job.survey.conclude(layout)
     if calibrator:
         write_calibrated(job, calibrator, outputs, source_checksum, progress)
@@ -88,9 +88,14 @@ def _write(job: Job, workers: Workers, calibrator: Calibrator | None, progress: 
 def _convert_chunks(job: Job, chunks: Chunks, kept: dict[str, int], workers: Workers, progress: bool) -> None:
     source = job.plan.layout.source
     remaining = (chunk for chunk in chunks if not kept or chunk.key not in kept)
-    receipts = workers.map(partial(convert_chunk, source.store, workers.are_remote), remaining)
-    # Closing the receipts stops the workers, which must happen before the folder is unlocked.
-    with closing(receipts), progress_bar("Converting", source.nbytes, progress, initial=sum(kept.values())) as bar:
-        for receipt in receipts:
-            job.add(receipt)
-            bar.update(receipt.source_bytes)
+    batches = in_batches(source.store, remaining, on_a_cluster=workers.are_remote)
+    outcomes = workers.map(partial(convert_batch, source.store, workers.are_remote), batches)
+    # Closing the outcomes stops the workers, which must happen before the folder is unlocked.
+    with closing(outcomes), progress_bar("Converting", source.nbytes, progress, initial=sum(kept.values())) as bar:
+        for receipts, is_confirmed in outcomes:
+            for receipt in receipts:
+                job.add(receipt)
+                bar.update(receipt.source_bytes)
+            if is_confirmed:
+                job.committer.confirm()
+            job.committer.commit_if_due()

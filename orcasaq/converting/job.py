@@ -1,7 +1,6 @@
 """One conversion's hold on its output folder, from the first check to config.json."""
 
 import shutil
-import time
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,10 @@ from ..formats.checksums import Checksums
 from ..planning.plan import Build, Plan
 from ..verifying.identity import SourceIdentity, record_source
 from ..verifying.survey import Survey
+from .committing import Committer
 from .destination import START_AGAIN, Destination, differences
 from .finish import finish_build, settings_of
 from .journal import Journal, Receipt
-from .writer import flush
-
-COMMIT_SECONDS = 0.1  # Flushing often also keeps few pages dirty, which measured faster.
 
 
 class Job:
@@ -53,8 +50,7 @@ class Job:
         self.folders = self._folders_to_write()
         self._written = {build.name: Checksums() for build in self.folders}
         self._coverage: dict[int, Coverage] = {}
-        self._uncommitted: list[Receipt] = []
-        self._last_commit = time.monotonic()
+        self.committer = Committer(journal, self.folders)
         self._destination.refuse_full_disk(self.folders)
 
     @property
@@ -110,24 +106,7 @@ class Job:
         for name in self._written:
             receipt.written.setdefault(name, Checksums())
         self.count(receipt)
-        self._uncommitted.append(receipt)
-        if time.monotonic() - self._last_commit > COMMIT_SECONDS:
-            self.commit()
-
-    def commit(self) -> None:
-        """Data reaches the disk before the journal says so."""
-        receipts = self._uncommitted
-        self._uncommitted = []
-        shards = set()
-        for build, folder in self.folders.items():
-            for receipt in receipts:
-                for name in receipt.written[build.name].shares:
-                    shards.add((folder, build.tensors[name].file))
-        for folder, file in shards:
-            flush(folder / file)
-        if receipts:
-            self.journal.record(receipts)
-        self._last_commit = time.monotonic()
+        self.committer.add(receipt)
 
     def finish(self, source_checksum: str) -> None:
         source = record_source(self._source, source_checksum)

@@ -27,11 +27,11 @@ class _Loaded(NamedTuple):
 class _Inputs:
     """Reads a chunk, a step at a time. It surveys the source, and keeps a checksum of all that the outputs rest on."""
 
-    def __init__(self, store: Store, chunk: Chunk) -> None:
+    def __init__(self, read: Read, chunk: Chunk) -> None:
         self.survey = Survey()
         self.crc = 0
         self._chunk = chunk
-        self._read = store.prefetch(chunk.spans())
+        self._read = read
 
     def __iter__(self) -> Iterator[_Loaded]:
         for extent, pieces in self._chunk.steps:
@@ -50,9 +50,9 @@ class _Inputs:
                 yield _Loaded(piece, held.__getitem__, extent_crc if own == extent.span else None)
 
 
-def convert_chunk(store: Store, must_flush: bool, chunk: Chunk) -> Receipt:
+def convert_chunk(read: Read, must_flush: bool, chunk: Chunk) -> Receipt:
     """`must_flush` is for another machine than the journal's, as only it can flush its own cache."""
-    inputs = _Inputs(store, chunk)
+    inputs = _Inputs(read, chunk)
     with Writer() as writer:
         for loaded in inputs:
             _write_piece(writer, loaded)
@@ -64,7 +64,7 @@ def convert_chunk(store: Store, must_flush: bool, chunk: Chunk) -> Receipt:
 
 def inputs_crc(store: Store, chunk: Chunk) -> int:
     """What `convert_chunk` would put in its receipt, without converting."""
-    inputs = _Inputs(store, chunk)
+    inputs = _Inputs(store.prefetch(chunk.spans()), chunk)
     for _ in inputs:
         pass
     return inputs.crc

@@ -22,5 +22,5 @@ class Threads:
         self._count = count
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
-        # The queue is deep so that threads stay busy while the journal waits for the disk.
-        return map_in_order(function, items, self._count, queued_per_thread=32)
+        # Enough to keep threads busy while the journal waits for the disk. With more, Ctrl-C would wait for it too.
+        return map_in_order(function, items, self._count, queued_per_thread=4)

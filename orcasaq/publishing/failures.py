@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from huggingface_hub.utils import httpx
 
 from ..errors import OrcaError
-from ..source.hub_failures import describe_failure, http_status, keep_secrets_out_of_retry_warnings
+from ..source.hub.failures import describe_failure, http_status, keep_secrets_out_of_retry_warnings, root_of
 
 
 @contextmanager
@@ -16,11 +16,7 @@ def hub_errors(repo: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
-        cause: BaseException = error
-        if isinstance(error, RuntimeError) and error.__cause__:
-            # A file didn't reach storage, and the wrapper gives no reason. Storage never sees the token.
-            cause = error.__cause__
-        elif http_status(error) in (401, 403):
+        if http_status(error) in (401, 403):  # Not those of storage, which are wrapped. It never sees the token.
             advice = "Run `hf auth login` with a token that can write to it"
-        reason = describe_failure(cause).rstrip(".")
+        reason = describe_failure(root_of(error)).rstrip(".")
         raise OrcaError(f"can't publish {repo}: {reason}. {advice}".rstrip()) from None

@@ -6,11 +6,14 @@ from typing import Any
 from huggingface_hub import HfApi, ModelCard, get_token
 
 from ..errors import OrcaError
-from ..source.hub_failures import without_secrets
+from ..progress import tell
+from ..source.hub.failures import without_secrets
+from ..source.hub.retrying import persistently
 from ..verifying.builds import verify_builds
 from .builds import find_publishable, read_local_build, refuse_collapsed
 from .card import write_card
 from .failures import hub_errors
+from .quota import quota_warning
 from .remote import Remote, inspect_repo
 from .results import Publication, PublishedRepo
 from .siblings import find_published_widths
@@ -56,8 +59,15 @@ def publish_builds(
         card = write_card(target, homes, base_model, remote.card)
         if not dry_run:
             with hub_errors(target.repo):
-                ModelCard(card.text).validate()
+                persistently(ModelCard(card.text).validate)
         changes.append(Change(target, remote, card))
+
+    notes = _notes(changes, base_model)
+    new_bytes = sum(sum(change.sizes.values()) for change in changes)
+    if not public and (warning := quota_warning(None if dry_run else api, repo.partition("/")[0], new_bytes)):
+        notes.append(warning)
+        if not dry_run:  # The notes come too late to stop.
+            tell(f"Warning: {warning}")
 
     repos = []
     for change in changes:
@@ -66,7 +76,7 @@ def publish_builds(
             with hub_errors(change.target.repo, "A rerun doesn't resend the shards that have arrived"):
                 commit = upload(api, change, public)
         repos.append(_report(api, change, public, commit))
-    return Publication(repos=repos, notes=_notes(changes, base_model)).model_dump()
+    return Publication(repos=repos, notes=notes).model_dump()
 
 
 def _checked_remote(api: HfApi, target: Target, public: bool) -> Remote:

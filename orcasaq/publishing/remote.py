@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
@@ -10,7 +11,8 @@ from ..artifact.evaluation import EVALUATION, EVALUATION_PLOT
 from ..artifact.manifest import MANIFEST, Manifest
 from ..artifact.naming import AUDIT_PAGE, BUILD_NAME
 from ..errors import OrcaError, some
-from ..source.hub import TIMEOUT, HubRepo
+from ..source.hub.repo import TIMEOUT, HubRepo
+from ..source.hub.retrying import FIRST_CONTACT, persistently
 from ..source.store import read_whole
 from .card import CARD
 from .earlier import fetch_kept_width, fetch_manifest
@@ -35,17 +37,17 @@ class Remote:
 def inspect_repo(api: HfApi, target: Target, public: bool) -> Remote:
     """Raises if the repo is not one to publish to."""
     try:
-        info = api.model_info(target.repo, timeout=TIMEOUT)
+        info = persistently(partial(api.model_info, target.repo, files_metadata=True, timeout=TIMEOUT), FIRST_CONTACT)
     except RepositoryNotFoundError:
         return Remote()
-    held = {file.rfilename for file in info.siblings or ()}
+    store = HubRepo.of(target.repo, info)
+    held = set(store.files)
     held.discard(".gitattributes")  # Every new repo has one.
     earlier_prefixes = {name.removesuffix(MANIFEST) for name in held if _MANIFEST_PATH.fullmatch(name)}
     new_prefixes = set(map(target.prefix, target.builds))
     _check_contents(target, held, earlier_prefixes, new_prefixes)
     _check_visibility(target.repo, is_public=not info.private, wants_public=public)
 
-    store = HubRepo(target.repo, str(info.sha), sorted(held), sizes={})
     superseded = {EVALUATION_PLOT}
     kept_manifests = {}
     for prefix in sorted(earlier_prefixes):

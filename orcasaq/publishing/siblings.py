@@ -1,10 +1,13 @@
 """Finding the repos in which other widths of the same source were published earlier."""
 
+from functools import partial
+
 from huggingface_hub import HfApi
 
 from ..artifact.manifest import MANIFEST
 from ..errors import OrcaError
-from ..source.hub import TIMEOUT, HubRepo
+from ..source.hub.repo import TIMEOUT, HubRepo
+from ..source.hub.retrying import persistently
 from .earlier import fetch_kept_width, fetch_manifest
 from .series import Series
 from .targets import Target
@@ -17,14 +20,14 @@ def find_published_widths(api: HfApi, series: Series, targets: list[Target], pub
     being_published = {target.repo.lower() for target in targets}
     source = targets[0].builds[0].manifest.source
     homes = {}
-    for repo in sorted(model.id for model in api.list_models(author=owner, search=start.strip("-_.") or None)):
+    models = persistently(lambda: list(api.list_models(author=owner, search=start.strip("-_.") or None)))
+    for repo in sorted(model.id for model in models):
         if repo.lower() in being_published or not series.holds(repo):
             continue
-        info = api.model_info(repo, timeout=TIMEOUT)
-        files = sorted(file.rfilename for file in info.siblings or ())
-        if MANIFEST not in files or (public and info.private):
+        info = persistently(partial(api.model_info, repo, files_metadata=True, timeout=TIMEOUT))
+        store = HubRepo.of(repo, info)
+        if MANIFEST not in store.files or (public and info.private):
             continue
-        store = HubRepo(repo, str(info.sha), files, sizes={})
         try:
             manifest = fetch_manifest(store, "")
             if manifest.source.is_same_release(source):

@@ -1,10 +1,13 @@
-"""Changing a repo in one commit, so that nobody downloads half of two builds."""
+"""Changing a repo all at once, so that nobody downloads half of two builds."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+from ..source.hub.retrying import persistently
 from .card import Card
+from .commits import commit_at_once, head_of
 from .remote import Remote
 from .targets import Target
 from .widths import labels_of
@@ -15,7 +18,7 @@ FILES_AT_ONCE = 4
 
 @dataclass(frozen=True)
 class Change:
-    """All that one commit does to a repo: it adds builds and a card, and deletes what they supersede."""
+    """All that happens to a repo: it gains builds and a card, and loses what they supersede."""
 
     target: Target
     remote: Remote
@@ -39,18 +42,15 @@ class Change:
 def upload(api: HfApi, change: Change, public: bool) -> str:
     """Returns the commit. Not `upload_folder`, which with Xet spreads a large folder over several commits."""
     repo = change.target.repo
+    parent = change.remote.commit
     if not change.remote.exists:
         # Without exist_ok: a repo that has appeared since the check must not be written to.
-        api.create_repo(repo, private=not public)
+        persistently(partial(api.create_repo, repo, private=not public))
+        parent = head_of(api, repo)
     build_files = [CommitOperationAdd(name, path) for name, path in change.target.files.items()]
     for start in range(0, len(build_files), FILES_AT_ONCE):
-        api.preupload_lfs_files(repo, build_files[start : start + FILES_AT_ONCE])
+        persistently(partial(api.preupload_lfs_files, repo, build_files[start : start + FILES_AT_ONCE]))
     card_files = [CommitOperationAdd(name, data) for name, data in change.card.files.items()]
     deletions = [CommitOperationDelete(name) for name in change.deleted]
-    commit = api.create_commit(
-        repo,
-        [*build_files, *card_files, *deletions],
-        commit_message=f"Publish {labels_of(change.target.builds)}",
-        parent_commit=change.remote.commit,
-    )
-    return commit.oid
+    message = f"Publish {labels_of(change.target.builds)}"
+    return commit_at_once(api, repo, [*deletions, *build_files, *card_files], message, str(parent))

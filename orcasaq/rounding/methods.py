@@ -22,9 +22,9 @@ class Rounding(StrEnum):
         except ValueError:
             raise OrcaError(f"rounding must be one of {', '.join(cls)}, not {name}") from None
 
-    def in_format_1(self, *bits: int) -> "Rounding":
-        """What a build of that format has at these widths, its base and a matrix's own. It never searched at 2."""
-        return Rounding.NEAREST if self is Rounding.SEARCH and min(bits) == 2 else self
+    def in_format_1(self, bits: int) -> "Rounding":
+        """What a build of that format has at this width. It never searched at 2."""
+        return Rounding.NEAREST if self is Rounding.SEARCH and bits == 2 else self
 
     @classmethod
     def costliest(cls, used: Iterable["Rounding"]) -> "Rounding":

@@ -1,7 +1,6 @@
 """A folder or repository of safetensors shards: a release, or a build."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -11,6 +10,7 @@ from ..artifact.naming import CONFIG
 from ..documents import digest, parse_json
 from ..errors import OrcaError, some
 from ..formats.safetensors import Span, Stored
+from ..stopping import Pool
 from .folder import Folder
 from .headers import MAX_HEADER_BYTES, read_header
 from .store import Store, read_whole
@@ -21,7 +21,7 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NUMBERED_SHARD = re.compile(r"(?P<stem>model.*-)(?P<number>\d+)(?P<ending>-of-(?P<count>\d{1,6})\.safetensors)")
 _NUMBER = re.compile(r"\d+")
 _SAMPLE_BYTES = 256
-_REQUESTS = 8
+_REQUESTS = 24
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,13 @@ class Checkpoint:
         """Many small spans, several requests at a time."""
         if self.store.folder:
             return list(map(self.store.read, spans))
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            return list(pool.map(self.store.read, spans))
+        with Pool(_REQUESTS) as pool:
+            return list(pool.map(self._read_checked, spans))
+
+    def _read_checked(self, span: Span) -> bytes:
+        """What is prefetched is compared with any other download of the same bytes."""
+        read = self.store.prefetch([span])
+        return bytes(read(span))
 
 
 def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
@@ -131,7 +136,7 @@ def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoi
     index = _read_index(store)
     shards = sorted(set(index.values())) if index else _find_shards(store)
     _refuse_missing_shards(source, shards, store, index or {})
-    with ThreadPoolExecutor(1 if store.folder else _REQUESTS) as pool:
+    with Pool(1 if store.folder else _REQUESTS) as pool:
         headers = list(pool.map(partial(read_header, store), shards))
     tensors = _merge(headers, index or {})
     if not tensors:
@@ -149,7 +154,7 @@ def open_store(source: str | Path, revision: str | None) -> Store:
         raise OrcaError(f"{source} is a file: give the folder that holds config.json and the shards")
     if isinstance(source, Path) or not HUB_ID.fullmatch(source):
         raise OrcaError(f"{source} is neither a folder nor a Hub id such as owner/name")
-    from .hub import open_hub  # Imported late, as huggingface_hub is slow to start.
+    from .hub.repo import open_hub  # Imported late, as huggingface_hub is slow to start.
 
     return open_hub(source, revision)
 

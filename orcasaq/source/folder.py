@@ -45,6 +45,9 @@ class Folder:
         from_memory = read_together(self.read, small, _WORTH_A_CALL)
         return lambda span: from_memory(span) if span.nbytes < _WORTH_A_CALL else self.read(span)
 
+    def running_hash(self, file: str) -> None:
+        return None
+
     def local_path(self, file: str) -> Path | None:
         return self.path / file
 

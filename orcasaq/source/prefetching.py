@@ -6,21 +6,12 @@ from collections.abc import Iterable
 from ..formats.safetensors import Read, Span
 from .store import Store
 
-LARGEST_READ = 256 << 20  # A system call can't return 2 GB, and a request that fails should not have been much larger.
+LARGEST_READ = 256 << 20  # A system call can't return 2 GB.
 
 
 def read_together(read: Read, spans: Iterable[Span], widest_gap: int) -> Read:
     """Reads them all now, and returns a reader that serves any part of them from memory."""
-    runs = _merge(spans, widest_gap)
-    starts = [(run.file, run.start) for run in runs]
-    bodies = [_read_run(read, run) for run in runs]
-
-    def serve(span: Span) -> memoryview:
-        index = bisect_right(starts, (span.file, span.start)) - 1
-        offset = span.start - runs[index].start
-        return bodies[index][offset : offset + span.nbytes]
-
-    return serve
+    return serve_from({run: read_run(read, run) for run in merge(spans, widest_gap)})
 
 
 def read_at_once(store: Store, spans: Iterable[Span]) -> Read:
@@ -28,7 +19,19 @@ def read_at_once(store: Store, spans: Iterable[Span]) -> Read:
     return read_together(store.read, spans, 0) if store.folder else store.prefetch(spans)
 
 
-def _read_run(read: Read, run: Span) -> memoryview:
+def serve_from(bodies: dict[Span, memoryview]) -> Read:
+    """A reader for any part of these runs, which don't overlap."""
+    runs = sorted(bodies)
+    starts = [(run.file, run.start) for run in runs]
+
+    def serve(span: Span) -> memoryview:
+        run = runs[bisect_right(starts, (span.file, span.start)) - 1]
+        return bodies[run][span.start - run.start : span.stop - run.start]
+
+    return serve
+
+
+def read_run(read: Read, run: Span) -> memoryview:
     if run.nbytes <= LARGEST_READ:
         return memoryview(read(run))
     body = memoryview(bytearray(run.nbytes))
@@ -37,7 +40,7 @@ def _read_run(read: Read, run: Span) -> memoryview:
     return body
 
 
-def _merge(spans: Iterable[Span], widest_gap: int) -> list[Span]:
+def merge(spans: Iterable[Span], widest_gap: int) -> list[Span]:
     runs: list[Span] = []
     for span in sorted(spans):
         last = runs[-1] if runs else None

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ..errors import OrcaError
 from ..formats.safetensors import Read, Span
+from .integrity import RunningHash
 
 MAX_SIDE_FILE_BYTES = 500_000_000
 LFS_POINTER = b"version https://git-lfs"
@@ -25,6 +26,9 @@ class Store(Protocol):
 
     def prefetch(self, spans: Iterable[Span]) -> Read:
         """A reader for these spans, which may have fetched them together."""
+
+    def running_hash(self, file: str) -> RunningHash | None:
+        """The check for one pass over the file, if it is downloaded and has a published hash."""
 
     def local_path(self, file: str) -> Path | None:
         """Where the file is read from, if that is on this machine."""

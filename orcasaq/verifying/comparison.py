@@ -1,16 +1,19 @@
 """Comparing a build's tensors with its source's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..artifact.naming import module_key
 from ..artifact.reader import BuildReader
+from ..artifact.rows import BuiltRows
 from ..errors import OrcaError, some
 from ..formats.dtypes import widen
 from ..formats.encoded import Encoded
+from ..formats.safetensors import Read
 from ..planning.copying import find_repack
 from ..planning.entries import Entry
 from ..planning.layout import Layout
@@ -24,7 +27,8 @@ from ..rounding.methods import Copy, Quantize, Repack, Rounding
 from ..rounding.slabs import copy_slab, decode_slab
 from ..source.formulas import Formula
 from ..source.slabs import Slab
-from ..threads import default_threads, map_in_order
+from ..threads import map_in_order, threads_to_read
+from .survey import in_chunks
 
 # Weighted and calibrated rounding trade weight error for output error, up to about twice nearest's.
 ERROR_ALLOWANCE = 3.5
@@ -34,6 +38,17 @@ _SCALE_PRECISION = 2**-8
 _F16_UNDERFLOW = 128 * 2**-25  # The largest code, times what F16 can lose of a tiny BF16 scale.
 # Of the weights of a slab that is rounded again. The last bit of a column's importance can vary between machines.
 _MOST_CHANGED = 0.002
+
+# From a reader of the source, a slab of it and the build's values for that slab, to what is wrong with them.
+_Check = Callable[..., str | None]
+
+
+class _Batch(NamedTuple):
+    """About a chunk of one tensor, which is fetched together."""
+
+    tensor: ModelTensor
+    check: _Check
+    pieces: list[BuiltRows]
 
 
 def compare_with_source(reader: BuildReader, layout: Layout) -> Verification:
@@ -52,8 +67,13 @@ def compare_with_source(reader: BuildReader, layout: Layout) -> Verification:
         result.problems.append(f"the build lacks {some(lost)}")
     elif absent:
         result.notes.append(f"Not compared, as other tools drop or reshape them: {some(each.name for each in absent)}.")
-    faults = map_in_order(partial(_find_fault, reader, layout), held, default_threads())
-    result.problems += filter(None, faults)
+    faults: dict[ModelTensor, str] = {}
+    batches = _batches(reader, layout, held, faults)
+    compare = partial(_find_fault, reader, layout)
+    for tensor, fault in map_in_order(compare, batches, threads_to_read(layout.source.store)):
+        if fault:
+            faults.setdefault(tensor, fault)
+    result.problems += [faults[tensor] for tensor in held if tensor in faults]
     return result
 
 
@@ -82,30 +102,49 @@ def _entry_in(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> Entry
     return Entry(tensor, Quantize(quant, rounding, dtype if dtype == "F16" else "BF16"))
 
 
-def _find_fault(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> str | None:
+def _batches(
+    reader: BuildReader, layout: Layout, tensors: Iterable[ModelTensor], faults: dict[ModelTensor, str]
+) -> Iterator[_Batch]:
+    """A tensor that can't even be compared goes in `faults`."""
+    for tensor in tensors:
+        try:
+            check = _choose_check(reader, layout, tensor)
+            pieces = (piece for rows in reader.rows(tensor) for piece in rows.pieces())
+            for some_pieces in in_chunks((piece, piece.part.span.nbytes) for piece in pieces):
+                yield _Batch(tensor, check, some_pieces)
+        except OrcaError as error:
+            faults[tensor] = str(error)
+
+
+def _choose_check(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> _Check:
+    action = _entry_in(reader, layout, tensor).action
+    if isinstance(action, Copy):
+        unchanged = "BF16" if tensor.is_encoded else tensor.source_dtype
+        if action.dtype not in (unchanged, layout.float_types.of(tensor)):
+            raise OrcaError(f"{tensor.name} is {action.dtype} in the build, but {unchanged} in the source")
+        return partial(_copy_fault, action)
+    if isinstance(action, Repack):
+        return partial(_repack_fault, layout.dtype)
+    if reader.manifest and not reader.manifest.source.checksum and not action.rounding.needs_data:
+        # Without a checksum, only rounding it again can tell this source from a fine-tune of it.
+        action = action._replace(rounding=action.rounding.in_format_1(action.quant.bits))
+        return partial(_reproduction_fault, action, _importance_in_format_1(layout, tensor))
+    if reader.manifest and action.rounding.needs_data and _makes_up_for_its_inputs(reader, layout, tensor):
+        action = action._replace(quant=action.quant._replace(bits=BITS_WORTH_CORRECTING))
+    return partial(_rounding_fault, action)
+
+
+def _find_fault(reader: BuildReader, layout: Layout, batch: _Batch) -> tuple[ModelTensor, str | None]:
+    tensor, check, pieces = batch
+    spans = [span for piece in pieces for span in (piece.part.span, *piece.part.side_spans())]
+    read = layout.source.store.prefetch(spans)
     try:
-        action = _entry_in(reader, layout, tensor).action
-        if isinstance(action, Copy):
-            unchanged = "BF16" if tensor.is_encoded else tensor.source_dtype
-            if action.dtype not in (unchanged, layout.float_types.of(tensor)):
-                return f"{tensor.name} is {action.dtype} in the build, but {unchanged} in the source"
-            check: Callable[..., str | None] = partial(_copy_fault, layout, action)
-        elif isinstance(action, Repack):
-            check = partial(_repack_fault, layout)
-        elif reader.manifest and not reader.manifest.source.checksum and not action.rounding.needs_data:
-            # Without a checksum, only rounding it again can tell this source from a fine-tune of it.
-            action = action._replace(rounding=action.rounding.in_format_1(action.quant.bits))
-            check = partial(_reproduction_fault, layout, action, _importance_in_format_1(layout, tensor))
-        else:
-            if reader.manifest and action.rounding.needs_data and _makes_up_for_its_inputs(reader, layout, tensor):
-                action = action._replace(quant=action.quant._replace(bits=BITS_WORTH_CORRECTING))
-            check = partial(_rounding_fault, layout, action)
-        for slab, values in reader.pieces(tensor):
-            if fault := check(slab, values):
-                return f"{tensor.name} differs from {_place_of(slab)}: {fault}"
+        for piece in pieces:
+            if fault := check(read, piece.part, piece.values(reader.checkpoint.store.read)):
+                return tensor, f"{tensor.name} differs from {_place_of(piece.part)}: {fault}"
     except OrcaError as error:
-        return str(error)
-    return None
+        return tensor, str(error)
+    return tensor, None
 
 
 def _makes_up_for_its_inputs(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
@@ -130,28 +169,28 @@ def _place_of(slab: Slab | Formula) -> str:
     return f"{name} at row {slab.rows[0]}" if isinstance(slab, Slab) else f"what the runtime makes of {name}"
 
 
-def _copy_fault(layout: Layout, action: Copy, slab: Slab | Formula, values: np.ndarray) -> str | None:
-    expected = widen(copy_slab(slab, layout.source.store.read, action), action.dtype)
+def _copy_fault(action: Copy, read: Read, slab: Slab | Formula, values: np.ndarray) -> str | None:
+    expected = widen(copy_slab(slab, read, action), action.dtype)
     return None if values.tobytes() == expected.tobytes() else "its bytes changed"
 
 
-def _repack_fault(layout: Layout, slab: Slab, values: np.ndarray) -> str | None:
-    exact = decode_slab(slab, layout.source.store.read, "F32")
-    allowed = _F16_UNDERFLOW if layout.dtype == "F16" else 0
+def _repack_fault(dtype: str, read: Read, slab: Slab, values: np.ndarray) -> str | None:
+    exact = decode_slab(slab, read, "F32")
+    allowed = _F16_UNDERFLOW if dtype == "F16" else 0
     return None if np.allclose(values, exact, rtol=0, atol=allowed) else "it should be an exact copy, and isn't"
 
 
 def _reproduction_fault(
-    layout: Layout, action: Quantize, column_importance: np.ndarray, slab: Slab, values: np.ndarray
+    action: Quantize, column_importance: np.ndarray, read: Read, slab: Slab, values: np.ndarray
 ) -> str | None:
-    (packed,) = quantize(slab.encoded(layout.source.store.read), [action], column_importance, plainly=True)
+    (packed,) = quantize(slab.encoded(read), [action], column_importance, plainly=True)
     expected = dequantize(packed, action.quant)
     changed = np.count_nonzero(values != expected) / values.size
     return None if changed <= _MOST_CHANGED else f"{changed:.1%} of its weights aren't what {action.rounding} gives"
 
 
-def _rounding_fault(layout: Layout, action: Quantize, slab: Slab, values: np.ndarray) -> str | None:
-    exact = decode_slab(slab, layout.source.store.read, action.dtype)
+def _rounding_fault(action: Quantize, read: Read, slab: Slab, values: np.ndarray) -> str | None:
+    exact = decode_slab(slab, read, action.dtype)
     (packed,) = quantize(Encoded.unscaled(exact), [action._replace(rounding=Rounding.NEAREST)])
     size = _length(exact)
     error = _distance(values, exact)

@@ -3,7 +3,9 @@
 import logging
 import re
 
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
+
+FAILURES = (utils.httpx.HTTPError, OSError, errors.HFValidationError)
 
 # The Hub redirects to URLs whose query is a signature. With it, anyone can read or write that file.
 _QUERY = re.compile(r"(https?://[^\s?]+)\?[^\s'\"]+")
@@ -20,6 +22,11 @@ def describe_failure(error: BaseException) -> str:
         return "no such revision"
     line = " ".join(str(error).split())
     return without_secrets(line) or type(error).__name__
+
+
+def root_of(error: BaseException) -> BaseException:
+    """A failed upload comes in a wrapper that gives no reason."""
+    return error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
 
 
 def http_status(error: BaseException) -> int | None:

@@ -1,0 +1,74 @@
+"""Threads that stop soon after Ctrl-C or an error, even while they wait for the network.
+
+Only the main thread hears Ctrl-C. Leaving a `Pool` passes it on: every wait below then raises on that pool's threads,
+and on any that they have started.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+POLL_SECONDS = 0.1
+_of_this_thread = threading.local()
+
+
+class Stopped(BaseException):
+    """Nobody wants this thread's result any more."""
+
+
+class Pool(ThreadPoolExecutor):
+    """Leaving it drops the work that hasn't begun, and waits for the rest to stop."""
+
+    def __init__(self, threads: int) -> None:
+        self._stop = threading.Event()
+        super().__init__(threads, initializer=_obey, initargs=([*_stops(), self._stop],))
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self.shutdown(cancel_futures=True)
+
+
+def raise_if_stopped() -> None:
+    for stop in _stops():
+        if stop.is_set():
+            raise Stopped
+
+
+def pause(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        raise_if_stopped()
+        time.sleep(min(left, POLL_SECONDS))
+
+
+def abandonably(call: Callable[[], Result]) -> Result:
+    """For a call that can't be interrupted, such as a read from a silent socket. A stop leaves it to end by itself."""
+    future: Future[Result] = Future()
+    unwanted = threading.Event()
+
+    def run() -> None:
+        _obey([unwanted])
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        while not wait([future], POLL_SECONDS).done:
+            raise_if_stopped()
+    finally:
+        unwanted.set()
+    return future.result()
+
+
+def _stops() -> list[threading.Event]:
+    return getattr(_of_this_thread, "stops", [])
+
+
+def _obey(stops: list[threading.Event]) -> None:
+    _of_this_thread.stops = stops
