@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from orcasaq import defaults
 from orcasaq.errors import naming_extras
 
-from . import defaults
 from .environment import prepare_torch
 
 if TYPE_CHECKING:

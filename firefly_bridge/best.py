@@ -1,14 +1,14 @@
 """`convert --best`: an audit before the calibrated conversion, and an evaluation after it."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from orcasaq import defaults
 from orcasaq.artifact.evaluation import read_evaluation
-from orcasaq.artifact.naming import AUDIT_FOLDER, AUDIT_PAGE, BUILD_NAME
+from orcasaq.artifact.naming import AUDIT_FOLDER, AUDIT_PAGE
 from orcasaq.disk import try_to_lock
 from orcasaq.documents import write_atomically
 from orcasaq.errors import OrcaError, some
@@ -17,15 +17,14 @@ from orcasaq.planning.plan import Plan
 from orcasaq.planning.request import Request
 from orcasaq.rounding.methods import Rounding
 
-from . import defaults, texts
+from . import texts
 from .auditing.auditor import Audit
 from .auditing.ledger import LEDGER, OtherAudit
-from .auditing.reporting import PAGE
+from .auditing.reporting import PAGE, WRITTEN
 from .auditing.request import AuditRequest
 from .evaluation import evaluate_builds
 from .running.cost import describe_work
 
-_AUDIT_FILE = re.compile(rf"{LEDGER}|report\.(json|html)|policy(-({BUILD_NAME.pattern}))?\.yaml")
 _PROBED_BITS = 4
 _READS = 5  # Two to audit, and one each to convert, calibrate and evaluate.
 _PASSES_TO_CALIBRATE = 2  # The Hessians cost about as much as the pass itself.
@@ -118,7 +117,7 @@ class BestBuilds:
 
     def _delete_audit(self) -> None:
         paths = list(self._folder.glob("[!.]*"))
-        if others := [path.name for path in paths if not _AUDIT_FILE.fullmatch(path.name)]:
+        if others := [path.name for path in paths if path.name != LEDGER and not WRITTEN.fullmatch(path.name)]:
             raise OrcaError(f"{self._folder} holds {some(others)}, which OrcaSAQ didn't write. Move that away first")
         for path in sorted(paths, key=lambda path: path.name == LEDGER):  # Without it, the rest would be in the way.
             path.unlink()

@@ -8,11 +8,11 @@ import pytest
 from helpers import contents, convert, mlx_logits
 
 import orcasaq
-from firefly_bridge import defaults, evaluate, evaluation, texts
+from firefly_bridge import evaluate, evaluation, texts
 from firefly_bridge.auditing import ledger
 from firefly_bridge.calibrate import calibrator, layers
 from firefly_bridge.running import bookmark, turns
-from orcasaq import OrcaError
+from orcasaq import OrcaError, defaults
 from orcasaq.artifact.evaluation import read_evaluation
 from orcasaq.artifact.manifest import read_manifest
 

@@ -65,7 +65,7 @@ def test_a_cluster_build_equals_a_local_one_when_a_worker_dies_midway(cluster, r
         record(job, receipt)
 
     monkeypatch.setattr(Job, "add", kill_one)
-    monkeypatch.setattr("orcasaq.converting.work.quantize_slab", None)  # No rounding happens in this process.
+    monkeypatch.setattr("orcasaq.converting.bundles.quantize", None)  # No rounding happens in this process.
     convert(release, tmp_path / "cluster", "4,3", scheduler=address)
     assert len(finished) > 20 and workers[0].poll() is not None
     assert contents(tmp_path / "cluster") == contents(tmp_path / "local")

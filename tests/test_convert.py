@@ -15,7 +15,11 @@ from helpers import contents, convert, count_writes, mlx_logits, peak_megabytes
 import orcasaq
 from orcasaq import OrcaError
 from orcasaq.artifact.naming import JOURNAL
+from orcasaq.converting.chunks import Chunks, outputs_by_tensor
 from orcasaq.converting.journal import Journal
+from orcasaq.planning.planner import make_plan
+from orcasaq.planning.request import Request
+from orcasaq.source.checkpoint import open_checkpoint
 from tools.synthetic import write_release
 
 
@@ -124,10 +128,10 @@ def test_an_interrupted_job_carries_on_and_refuses_changes(release, tmp_path, ou
 
 KILLER = """
 import os, signal, sys, traceback, orcasaq
-from orcasaq.converting import job
+from orcasaq.converting import committing
 from orcasaq.verifying import survey
 from orcasaq.planning import plan
-survey.CHUNK_BYTES, plan.SHARD_BYTES, job.COMMIT_SECONDS = 20_000, 150_000, 0
+survey.CHUNK_BYTES, plan.SHARD_BYTES, committing.COMMIT_SECONDS = 20_000, 150_000, 0
 def run(out):
     orcasaq.convert(sys.argv[1], out, "4,3", runtime_check=False, progress=False)
 run(sys.argv[2])
@@ -209,3 +213,41 @@ def test_a_slab_is_decoded_once_for_all_widths_and_roundings(release, tmp_path, 
     for_one = len(calls)
     convert(release, tmp_path / "four", "6,2,4,3")
     assert len(calls) == 2 * for_one
+
+
+def test_small_experts_share_calls_and_writes(tmp_path, monkeypatch):
+    from orcasaq.rounding.kernels import loops
+
+    write_release(tmp_path / "source", 1, 128, hidden=256, inner=128)
+    with monkeypatch.context() as patch:
+        patch.setattr("orcasaq.source.slabs.SLAB_BYTES", 8192)  # Each expert is then rounded alone.
+        convert(tmp_path / "source", tmp_path / "alone")
+    calls, real = [], loops.quantize_matrix
+    monkeypatch.setattr(loops, "quantize_matrix", lambda *given: calls.append(1) or real(*given))
+    writes = count_writes(monkeypatch)
+    convert(tmp_path / "source", tmp_path / "bundled")
+    assert len(calls) < 3 * 128 / 8 and len(writes) < 3 * 3 * 128 / 3
+    assert contents(tmp_path / "alone") == contents(tmp_path / "bundled")
+
+
+def test_the_expert_that_holds_nan_is_named_among_those_it_was_rounded_with(release, out):
+    name = "model.layers.1.mlp.experts.7.up_proj.weight"
+    stored = open_checkpoint(release).tensors[name]
+    with (release / stored.file).open("r+b") as shard:
+        shard.seek(stored.start + 100)
+        shard.write(b"\x7f")
+    with pytest.raises(OrcaError, match=f"{name} holds NaN"):
+        convert(release, out)
+
+
+def test_chunks_that_run_together_write_to_different_shards(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 30_000)
+    monkeypatch.setattr("orcasaq.planning.plan._SMALLEST_SHARD", 1)
+    write_release(tmp_path / "source", 8, 16, hidden=256, inner=128)
+    (build,) = make_plan(Request(tmp_path / "source")).builds
+    assert len(build.shards) >= 16
+    shards = []
+    for chunk in list(Chunks(build.layout, outputs_by_tensor({build: out})))[40:56]:
+        for piece in (piece for step in chunk.steps for piece in step.pieces):
+            shards += [outputs[0].shard for outputs in piece.treatment.roundings.values()]
+    assert len(set(shards)) >= 6

@@ -112,7 +112,7 @@ def test_a_build_that_shares_its_sources_damage_fails_verify(release, out, monke
     zero_out(shard, int(shard.stat().st_size * 0.7))
     with monkeypatch.context() as patch:
         patch.setattr("orcasaq.verifying.survey.count_zero_rows", lambda *_: 0)
-        convert(release, out)
+        convert(release, out, "4,3")
     with pytest.raises(OrcaError, match=UNFINISHED):
         verify(out, release)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orcasaq.formats.dtypes import NotFinite
 from orcasaq.formats.encoded import Encoded
-from orcasaq.formats.quant import BITS, GROUP_SIZES, Packed, Quant
+from orcasaq.formats.quant import BITS, GROUP_SIZES, Affine, Packed, Quant
 from orcasaq.rounding.kernels import matrices as kernels
 from orcasaq.rounding.methods import Quantize, Rounding
 
@@ -95,6 +95,17 @@ def test_any_codes_are_unpacked_as_mlx_unpacks_them(rows, groups, width, seed):
     packed = Packed(words, np.full((rows, groups), 2, np.float32), np.ones((rows, groups), np.float32))
     expected = mx.dequantize(*map(mx.array, packed), width.group_size, width.bits)
     assert np.array_equal(kernels.dequantize(packed, width), expected)
+
+
+@seeded
+@given(st.integers(1, 40), st.integers(1, 9), st.sampled_from(WIDTHS), st.booleans())
+def test_the_distance_to_a_packed_matrix_is_that_to_mlxs_decoding_of_it(rows, groups, width, transposed):
+    values = np.random.default_rng(rows).normal(size=(rows, groups * width.group_size)).astype(np.float32)
+    packed = mx.quantize(mx.array(values), width.group_size, width.bits)
+    decoded = np.array(mx.dequantize(*packed, width.group_size, width.bits))
+    matrix = Encoded.unscaled(np.asfortranarray(values) if transposed else values)
+    found = kernels.compare(matrix, "F32", Affine(Packed(*map(np.array, packed)), width))
+    assert found == pytest.approx((np.linalg.norm(decoded - values), np.linalg.norm(values)), rel=1e-3)
 
 
 def restored(values, width, importance=None):

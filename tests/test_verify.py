@@ -1,3 +1,4 @@
+import os
 import random
 
 import mlx.core as mx
@@ -130,3 +131,17 @@ def test_a_tensor_is_covered_only_if_each_byte_is_counted_once(times):
     for offset in [0] + [4] * times:
         checksums.add(tensor, offset, 4, 0)
     assert checksums.covers(tensor) == (times == 1)
+
+
+def test_the_source_is_read_once_to_compare_and_to_identify(build, release, monkeypatch):
+    inode = (release / "model.safetensors").stat().st_ino
+    read, pread = [], os.pread
+
+    def counted(descriptor, size, offset):
+        read.append(size * (os.fstat(descriptor).st_ino == inode))
+        return pread(descriptor, size, offset)
+
+    monkeypatch.setattr("orcasaq.source.folder._WORTH_A_CALL", 0)
+    monkeypatch.setattr(os, "pread", counted)
+    verify(build, release)
+    assert 1 <= sum(read) / (release / "model.safetensors").stat().st_size < 1.3

@@ -1,10 +1,12 @@
 """From an audit's findings to its report and its files."""
 
+import re
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
+from orcasaq.artifact.naming import BUILD_NAME
 from orcasaq.documents import write_atomically
 from orcasaq.planning.plan import Build
 
@@ -12,13 +14,14 @@ from .fitting import Contender, Fit
 from .ledger import Score
 from .page import render_page
 from .probes import Probe
-from .report import BuildRow, PolicyRow, Report, RoleRow, Skipped, UnitRow, write_report
+from .report import REPORT, BuildRow, PolicyRow, Report, RoleRow, Skipped, UnitRow, write_report
 from .request import Subject
 from .roles import Payoff
 from .units import Unit
 from .verdicts import judge_claims
 
 PAGE = "report.html"
+WRITTEN = re.compile(rf"{re.escape(REPORT)}|{re.escape(PAGE)}|policy(-({BUILD_NAME.pattern}))?\.yaml")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from orcasaq import defaults
 from orcasaq.artifact.evaluation import TextRecord
 from orcasaq.errors import OrcaError
 from orcasaq.planning.plan import Build, Plan
@@ -14,7 +15,7 @@ from orcasaq.planning.request import Request
 from orcasaq.planning.roles import LINEAR_ROLES
 from orcasaq.planning.selection import Selection
 
-from .. import defaults, texts
+from .. import texts
 from ..bootstrap import FEWEST_WINDOWS
 from ..running.runner import Runner
 from ..running.skeleton import pick_device

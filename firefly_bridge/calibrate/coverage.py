@@ -6,9 +6,8 @@ from orcasaq.artifact.manifest import Coverage
 
 from ..running.runner import Runner
 from ..running.watching import Traffic
+from .hessians import PRIOR_TOKENS_PER_COLUMN
 
-# An expert's own tokens count for as much as the layer's at about this many.
-_ENOUGH_TOKENS_PER_COLUMN = 1.5
 _ROUND_TOKENS = 10_000
 
 
@@ -31,9 +30,9 @@ def too_short(runner: Runner, tokens: int) -> str | None:
         return None
     columns = max(site.tensor.shape[-1] for site in routed)
     tokens_per_column = tokens * active / routed[0].matrices / columns
-    if tokens_per_column >= _ENOUGH_TOKENS_PER_COLUMN:
+    if tokens_per_column >= PRIOR_TOKENS_PER_COLUMN:
         return None
-    enough = math.ceil(tokens * _ENOUGH_TOKENS_PER_COLUMN / tokens_per_column / _ROUND_TOKENS) * _ROUND_TOKENS
+    enough = math.ceil(tokens * PRIOR_TOKENS_PER_COLUMN / tokens_per_column / _ROUND_TOKENS) * _ROUND_TOKENS
     return (
         f"The calibration text is short for this model: its {tokens:,} tokens give an expert {tokens_per_column:.2g} "
         f"for each of its {columns:,} columns, so experts will be rounded mostly by what their whole layer sees. "

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..running.watching import Seen
 from .products import Products
 
+# An expert's own tokens count for as much as the layer's at about this many.
 PRIOR_TOKENS_PER_COLUMN = 1.5
 # The share of the correlations that is kept. Other text has other ones, however much of this text there is.
 _KEPT_WITH_MANY_TOKENS = 0.9

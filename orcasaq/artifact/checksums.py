@@ -10,11 +10,11 @@ from ..formats.safetensors import Span
 from ..source.folder import Folder
 from ..source.headers import read_header
 from ..source.slabs import SLAB_BYTES
-from ..threads import map_in_order
+from ..threads import default_threads, map_in_order
 from .manifest import Manifest, crc_text
 
-_THREADS = 4
-_BYTES_PER_THREAD = 256 << 20
+_FEWEST_THREADS = 4  # A disk is fastest with several reads under way.
+_BYTES_PER_THREAD = 64 << 20
 
 
 def damaged_files(folder: Path, manifest: Manifest) -> list[str]:
@@ -51,7 +51,7 @@ def _damaged_tensors(store: Folder, file: str, manifest: Manifest) -> list[str]:
 
 def _crc_on_threads(store: Folder, span: Span) -> str:
     parts = span.cut(_BYTES_PER_THREAD)
-    crcs = list(map_in_order(partial(crc_of, store), parts, _THREADS))
+    crcs = list(map_in_order(partial(crc_of, store), parts, max(_FEWEST_THREADS, default_threads())))
     total = 0
     for part, crc in zip(parts, crcs):
         total = zlib_ng.crc32_combine(total, crc, part.nbytes)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import OrcaError
-from ..formats.dtypes import FLOATS, NotFinite, widen
+from ..formats.dtypes import FLOATS, widen
 from ..formats.encoded import Encoded
 from ..formats.quant import GLOBAL_DIVISOR, GLOBAL_LARGEST, NVFP4_LARGEST, Affine, Packed, Quant
 from ..formats.safetensors import Read, Span, Stored
 from ..rounding.kernels.matrices import as_encoded, decode, dequantize
+from ..rounding.slabs import naming_non_finite
 from ..source.encodings.scales import under_global
 from ..source.formulas import Formula
 from ..source.slabs import Slab
@@ -55,10 +55,8 @@ class BuiltRows(NamedTuple):
             return dequantize(*codes)
         if self.quant is None:
             return widen(codes.codes, codes.dtype)
-        try:
+        with naming_non_finite(self.fields[0]):
             return decode(codes, "F32")
-        except NotFinite as error:
-            raise OrcaError(f"{self.fields[0]} holds {error}") from None
 
     def _span_in(self, field: Stored) -> Span:
         rows, columns = self.part.shape

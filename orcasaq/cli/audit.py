@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ..defaults import AUDIT_TOKENS, AUDIT_WINDOW
 from ..errors import size_text, some
 from . import options
 from .output import print_table, say
@@ -23,8 +24,8 @@ def audit(
     target_size: options.TargetSize = None,
     context: options.Context = None,
     scheme: Annotated[str | None, Option(help="Measure a torchao kernel instead: w8a8, int8wo or int4wo.")] = None,
-    max_tokens: Annotated[int, Option(help="Calibration tokens for each unit.")] = 896,
-    window: options.Window = 128,
+    max_tokens: Annotated[int, Option(help="Calibration tokens for each unit.")] = AUDIT_TOKENS,
+    window: options.Window = AUDIT_WINDOW,
     max_measurements: Annotated[int, Option(min=0, help="Merge layers to stay within this; 0 is no limit.")] = 0,
     family: options.Family = None,
     revision: options.Revision = None,

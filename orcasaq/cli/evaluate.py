@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ..defaults import EVALUATION_TOKENS, EVALUATION_WINDOW
 from ..errors import size_text
 from . import options
 from .output import print_json, print_table, say
@@ -18,8 +19,8 @@ def evaluate(
     ],
     source: Annotated[str, Option(help="The release that they were made from.")],
     text: options.Text = None,
-    max_tokens: Annotated[int, Option(help="Use no more of the text than this.")] = 16384,
-    window: options.Window = 256,
+    max_tokens: Annotated[int, Option(help="Use no more of the text than this.")] = EVALUATION_TOKENS,
+    window: options.Window = EVALUATION_WINDOW,
     revision: options.Revision = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",

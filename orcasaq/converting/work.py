@@ -1,18 +1,18 @@
 """Converting one chunk. This runs on a thread, or on a worker of a cluster."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from ..formats.safetensors import Read, Span
-from ..rounding.methods import Copy, Quantize, Repack
+from ..rounding.methods import Copy, Repack
 from ..rounding.repacking import global_scale, repack_slab
-from ..rounding.slabs import copy_slab, quantize_slab
+from ..rounding.slabs import copy_slab
 from ..source.slabs import Slab
 from ..source.store import Store
 from ..verifying.survey import Survey
+from .bundles import Bundler
 from .chunks import Chunk, Piece
 from .journal import Receipt
 from .writer import Output, Writer, flush
@@ -39,14 +39,13 @@ class _Inputs:
             extent_crc = self.survey.add(extent, data)
             self.crc = zlib_ng.crc32(extent_crc.to_bytes(4), self.crc)
             for piece in pieces:
-                own = piece.slab.span
+                own = piece.span
                 offset = own.start - extent.span.start
                 held: dict[Span, bytes | memoryview] = {own: data[offset : offset + own.nbytes]}
-                for span in piece.slab.side_spans():
+                for span in piece.side_spans:
                     held[span] = self._read(span)
                     self.crc = zlib_ng.crc32(held[span], self.crc)
-                if piece.importance is not None:
-                    self.crc = zlib_ng.crc32(piece.importance.data, self.crc)
+                self.crc = zlib_ng.crc32(piece.treatment.importance_crc.to_bytes(4), self.crc)
                 yield _Loaded(piece, held.__getitem__, extent_crc if own == extent.span else None)
 
 
@@ -54,8 +53,10 @@ def convert_chunk(read: Read, must_flush: bool, chunk: Chunk) -> Receipt:
     """`must_flush` is for another machine than the journal's, as only it can flush its own cache."""
     inputs = _Inputs(read, chunk)
     with Writer() as writer:
+        bundler = Bundler(writer)
         for loaded in inputs:
-            _write_piece(writer, loaded)
+            _write_piece(writer, bundler, loaded)
+        bundler.finish()
     if must_flush:
         for shard in writer.shards:
             flush(shard)
@@ -70,20 +71,16 @@ def inputs_crc(store: Store, chunk: Chunk) -> int:
     return inputs.crc
 
 
-def _write_piece(writer: Writer, loaded: _Loaded) -> None:
-    by_action = defaultdict(list)
-    for output in loaded.piece.outputs:
-        by_action[output.action].append(output)
-    roundings = {}
-    for action, outputs in by_action.items():
+def _write_piece(writer: Writer, bundler: Bundler, loaded: _Loaded) -> None:
+    piece = loaded.piece
+    for action, outputs in piece.treatment.others.items():
         if isinstance(action, Copy):
             _write_copy(writer, loaded, action, outputs)
-        elif isinstance(action, Repack):
-            _write_repacked(writer, loaded, action, outputs)
         else:
-            roundings[action] = outputs
-    if roundings:
-        _write_quantized(writer, loaded, roundings)
+            _write_repacked(writer, loaded, action, outputs)
+    if piece.treatment.roundings:
+        assert isinstance(piece.slab, Slab)
+        bundler.add(piece, piece.slab.encoded(loaded.read))
 
 
 def _write_copy(writer: Writer, loaded: _Loaded, action: Copy, outputs: list[Output]) -> None:
@@ -95,7 +92,8 @@ def _write_copy(writer: Writer, loaded: _Loaded, action: Copy, outputs: list[Out
 
 
 def _write_repacked(writer: Writer, loaded: _Loaded, action: Repack, outputs: list[Output]) -> None:
-    slab, row, _, _ = loaded.piece
+    slab = loaded.piece.slab
+    row = loaded.piece.row
     assert isinstance(slab, Slab)
     arrays = repack_slab(slab, loaded.read, action).as_stored(action.dtype)
     codes_are_unchanged = slab.is_all_of_its_span and slab.weight.dtype != "I8"
@@ -104,13 +102,3 @@ def _write_repacked(writer: Writer, loaded: _Loaded, action: Repack, outputs: li
         matrix, row_in_matrix = divmod(row, output.stored[0].shape[-2])
         if action.global_scale and row_in_matrix == 0:
             writer.write(output._replace(stored=output.stored[-1:]), matrix, [global_scale(slab, loaded.read)])
-
-
-def _write_quantized(writer: Writer, loaded: _Loaded, roundings: dict[Quantize, list[Output]]) -> None:
-    slab, row, _, importance = loaded.piece
-    assert isinstance(slab, Slab)
-    results = quantize_slab(slab, loaded.read, list(roundings), importance)
-    for (action, outputs), packed in zip(roundings.items(), results):
-        arrays = packed.as_stored(action.dtype)
-        for output in outputs:
-            writer.write(output, row, arrays)

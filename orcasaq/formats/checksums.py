@@ -33,7 +33,7 @@ class Checksums:
     def add(self, tensor: Stored, offset: int, length: int, crc: int) -> None:
         """`crc` is that of `length` bytes, which lie `offset` bytes into the tensor."""
         bytes_after = tensor.nbytes - offset - length
-        shifted = zlib_ng.crc32_combine(crc, 0, bytes_after)
+        shifted = zlib_ng.crc32_combine(crc, 0, bytes_after) if bytes_after else crc
         self._combine(tensor.name, shifted, {offset, offset + length}, length)
 
     def update(self, other: "Checksums") -> None:
@@ -41,8 +41,9 @@ class Checksums:
             self._combine(name, share.crc, share.edges, share.nbytes)
 
     def covers(self, tensor: Stored) -> bool:
-        share = self.shares.get(tensor.name, Share())
-        return share.nbytes == tensor.nbytes and (share.edges == {0, tensor.nbytes} or tensor.nbytes == 0)
+        nbytes = tensor.nbytes
+        share = self.shares.get(tensor.name) or Share()
+        return share.nbytes == nbytes and (share.edges == {0, nbytes} or nbytes == 0)
 
     def crc(self, tensor: Stored) -> int:
         """The whole tensor's."""

@@ -39,6 +39,9 @@ class Encoded(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.codes), len(self.blocks)
 
+    def first_rows(self, count: int) -> "Encoded":
+        return self._replace(codes=self.codes[:count], scales=self.scales[:, :count])
+
 
 def values_by_byte(dtype: str) -> np.ndarray:
     """What each byte of such codes stands for before it is scaled: one value, or two for nibbles."""

@@ -19,6 +19,9 @@ from .selection import Selection
 from .tensors import ModelTensor
 
 SHARD_BYTES = 5 << 30
+# A smaller build is cut finer, because only one thread at a time can write to a file.
+_WANTED_SHARDS = 16
+_SMALLEST_SHARD = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,9 +84,11 @@ class Build:
         contents: list[list[TensorSpec]] = [[]]
         filled = 0
         modules = {entry.tensor.stored_name: entry.specs for entry in self.entries}
+        total = sum(spec.nbytes for specs in modules.values() for spec in specs)
+        limit = min(SHARD_BYTES, max(total // _WANTED_SHARDS, _SMALLEST_SHARD))
         for specs in modules.values():
             nbytes = sum(spec.nbytes for spec in specs)
-            if filled and filled + nbytes > SHARD_BYTES:
+            if filled and filled + nbytes > limit:
                 contents.append([])
                 filled = 0
             contents[-1] += specs

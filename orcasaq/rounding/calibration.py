@@ -37,6 +37,10 @@ class Calibrator(Protocol):
     def text(self) -> CalibrationText: ...
 
     @property
+    def note(self) -> str | None:
+        """What to tell the user before it starts."""
+
+    @property
     def tensors(self) -> Collection[ModelTensor]:
         """Those that it can round."""
 

@@ -1,6 +1,7 @@
 """A slab's way into a build. The converter, `verify` and the audit all call this, so what is audited is what ships."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -19,10 +20,16 @@ _MAY_BE_INFINITE = ("mask", "masked_bias", "_min", "_max")
 
 def quantize_slab(slab: Slab, read: Read, actions: Sequence[Quantize], importance: np.ndarray | None) -> list[Packed]:
     """One result for each action, from one decoding."""
-    try:
+    with naming_non_finite(slab.weight.stored):
         return matrices.quantize(slab.encoded(read), actions, importance)
+
+
+@contextmanager
+def naming_non_finite(origin: Stored) -> Iterator[None]:
+    try:
+        yield
     except NotFinite as error:
-        raise OrcaError(f"{slab.weight.stored} holds {error}") from None
+        raise OrcaError(f"{origin} holds {error}") from None
 
 
 def decode_slab(slab: Slab, read: Read, dtype: str) -> np.ndarray:
@@ -32,10 +39,8 @@ def decode_slab(slab: Slab, read: Read, dtype: str) -> np.ndarray:
         raw = slab.raw(read)
         _refuse_non_finite(stored, raw, stored.dtype, "NaN or infinite values")
         return widen(raw, stored.dtype)
-    try:
+    with naming_non_finite(stored):
         return matrices.decode(slab.encoded(read), dtype if slab.weight.dtype in FP8 else "F32")
-    except NotFinite as error:
-        raise OrcaError(f"{stored} holds {error}") from None
 
 
 def copy_slab(slab: Slab | Formula, read: Read, action: Copy) -> np.ndarray:

@@ -3,13 +3,15 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 from ..errors import OrcaError
 from ..formats.safetensors import Read, Span
-from .prefetching import read_together
 
 _WORTH_A_CALL = 8192  # Bytes that take about as long to copy as a system call does.
+_LONGEST_RUN = 1 << 20
+_RUNS_KEPT = 4  # The weights', and those of their scales.
 _HUB_SNAPSHOT = re.compile(r"/models--(?P<owner>[^/]+?)--(?P<model>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 
 
@@ -40,16 +42,38 @@ class Folder:
         return read_file(f"{self.path}/{span.file}", span)
 
     def prefetch(self, spans: Iterable[Span]) -> Read:
-        """Only small spans, which are mostly scales. A large one should still be in the CPU's cache when it is used."""
-        small = [span for span in spans if span.nbytes < _WORTH_A_CALL]
-        from_memory = read_together(self.read, small, _WORTH_A_CALL)
-        return lambda span: from_memory(span) if span.nbytes < _WORTH_A_CALL else self.read(span)
+        """Small neighbours are read together, and only when they are wanted, so that they are in the CPU's cache."""
+        run_of = {}
+        for neighbours in _neighbours(spans):
+            run = Span(neighbours[0].file, neighbours[0].start, max(span.stop for span in neighbours))
+            run_of.update(dict.fromkeys(neighbours, run))
+        read_shared = lru_cache(_RUNS_KEPT)(self.read)
+
+        def serve(span: Span) -> bytes | memoryview:
+            run = run_of[span]
+            if run == span:
+                return self.read(span)
+            return memoryview(read_shared(run))[span.start - run.start : span.stop - run.start]
+
+        return serve
 
     def running_hash(self, file: str) -> None:
         return None
 
     def local_path(self, file: str) -> Path | None:
         return self.path / file
+
+
+def _neighbours(spans: Iterable[Span]) -> list[list[Span]]:
+    groups: list[list[Span]] = []
+    for span in sorted(spans):
+        group = groups[-1] if groups else None
+        is_near = group and group[-1].file == span.file and span.start - group[-1].stop <= _WORTH_A_CALL
+        if group and is_near and span.stop - group[0].start <= _LONGEST_RUN:
+            group.append(span)
+        else:
+            groups.append([span])
+    return groups
 
 
 def read_file(path: str | Path, span: Span) -> bytes:

@@ -73,7 +73,7 @@ class Formula(NamedTuple):
             spans += operand.side_spans()
         return spans
 
-    def pieces(self) -> Iterator[tuple[int, "Formula"]]:
+    def pieces(self, slabs_each: int = 1) -> Iterator[tuple[int, "Formula"]]:
         yield 0, self
 
     def evaluate(self, values_of: Callable[[Slab], np.ndarray]) -> np.ndarray:

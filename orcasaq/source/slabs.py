@@ -11,7 +11,7 @@ from ..formats.safetensors import Read, Span
 from .encodings.soundness import are_plainly_sound, check_scales
 from .encodings.weight import Weight
 
-SLAB_BYTES = 1 << 21  # Stays in cache between the read and the kernel.
+SLAB_BYTES = 1 << 21  # Stays in cache, even as float32.
 _BAND_ROWS = 16  # The kernels take this many rows at once.
 
 
@@ -49,12 +49,13 @@ class Slab(NamedTuple):
     def covered(self) -> range:
         """Its rows, and any that it skips between them."""
         if isinstance(self.rows, range):
-            return range(self.rows[0], self.rows[-1] + 1)
+            return self.rows if self.rows.step == 1 else range(self.rows[0], self.rows[-1] + 1)
         return range(min(self.rows), max(self.rows) + 1)
 
     @property
     def has_whole_rows(self) -> bool:
-        return not self.transposed and self.columns == Slab.whole(self.weight).columns
+        shape = self.weight.shape
+        return not self.transposed and self.columns == range(shape[-1] if shape else 1)
 
     @property
     def is_all_of_its_span(self) -> bool:
@@ -75,13 +76,16 @@ class Slab(NamedTuple):
             return Slab(self.weight, self.rows, self.columns[start:stop], transposed=True)
         return Slab(self.weight, self.rows[start:stop], self.columns)
 
-    def pieces(self) -> Iterator[tuple[int, "Slab"]]:
-        """Pieces of about SLAB_BYTES, each with its first row. A transposed slab has to be read whole."""
+    def pieces(self, slabs_each: int = 1) -> Iterator[tuple[int, "Slab"]]:
+        """Of about that many times SLAB_BYTES, each with its first row. A transposed slab has to be read whole."""
         rows, columns = self.shape
         if not rows * columns:
             return
-        bands = max(1, SLAB_BYTES // (self.weight.stored.row_bytes * _BAND_ROWS))
-        step = rows if self.transposed else bands * _BAND_ROWS
+        bands = max(1, slabs_each * SLAB_BYTES // (self.weight.stored.row_bytes * _BAND_ROWS))
+        step = bands * _BAND_ROWS
+        if self.transposed or rows <= step:
+            yield 0, self
+            return
         for start in range(0, rows, step):
             yield start, self.cut(start, start + step)
 

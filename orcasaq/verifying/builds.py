@@ -43,10 +43,10 @@ class _SourceChecker:
 
     def check(self, reader: BuildReader, result: Verification) -> None:
         layout = reader.layout_of(self._source, self._revision)
-        comparison = compare_with_source(reader, layout)
+        identity = self._identity(layout, reader.family)
+        comparison = compare_with_source(reader, layout, identity.surveyor)
         result.problems += comparison.problems
         result.notes += comparison.notes
-        identity = self._identity(layout, reader.family)
         try:
             identity.record()  # A build and its source may hold the same damage.
         except OrcaError as error:

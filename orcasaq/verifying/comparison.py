@@ -11,9 +11,10 @@ from ..artifact.naming import module_key
 from ..artifact.reader import BuildReader
 from ..artifact.rows import BuiltRows
 from ..errors import OrcaError, some
-from ..formats.dtypes import widen
+from ..formats.dtypes import ceil_div, widen
 from ..formats.encoded import Encoded
-from ..formats.safetensors import Read
+from ..formats.quant import Affine
+from ..formats.safetensors import Read, Span
 from ..planning.copying import find_repack
 from ..planning.entries import Entry
 from ..planning.layout import Layout
@@ -22,25 +23,26 @@ from ..planning.tensors import ModelTensor
 from ..results import Verification
 from ..rounding.calibration import BITS_WORTH_CORRECTING
 from ..rounding.importance import importance
-from ..rounding.kernels.matrices import dequantize, quantize
+from ..rounding.kernels.matrices import as_encoded, compare, dequantize, quantize
 from ..rounding.methods import Copy, Quantize, Repack, Rounding
-from ..rounding.slabs import copy_slab, decode_slab
+from ..rounding.slabs import copy_slab, decode_slab, naming_non_finite
 from ..source.formulas import Formula
+from ..source.prefetching import serve_from
 from ..source.slabs import Slab
 from ..threads import map_in_order, threads_to_read
-from .survey import in_chunks
+from .survey import Surveyor, in_chunks
 
 # Weighted and calibrated rounding trade weight error for output error, up to about twice nearest's.
 ERROR_ALLOWANCE = 3.5
 # A matrix of zeros scores 1, and an unrelated one 1.4.
 MOST_RELATIVE_ERROR = 0.9
 _SCALE_PRECISION = 2**-8
+_FIRST_ROUNDED = 8  # One row in this many.
 _F16_UNDERFLOW = 128 * 2**-25  # The largest code, times what F16 can lose of a tiny BF16 scale.
 # Of the weights of a slab that is rounded again. The last bit of a column's importance can vary between machines.
 _MOST_CHANGED = 0.002
 
-# From a reader of the source, a slab of it and the build's values for that slab, to what is wrong with them.
-_Check = Callable[..., str | None]
+_Check = Callable[[BuiltRows, Read, Read], str | None]  # With readers of the source and the build, to any fault.
 
 
 class _Batch(NamedTuple):
@@ -51,7 +53,8 @@ class _Batch(NamedTuple):
     pieces: list[BuiltRows]
 
 
-def compare_with_source(reader: BuildReader, layout: Layout) -> Verification:
+def compare_with_source(reader: BuildReader, layout: Layout, surveyor: Surveyor | None = None) -> Verification:
+    """What is read also counts toward the `surveyor`'s checksum."""
     result = Verification(reader.folder or Path())
     held: dict[ModelTensor, None] = {}
     absent = []
@@ -69,8 +72,8 @@ def compare_with_source(reader: BuildReader, layout: Layout) -> Verification:
         result.notes.append(f"Not compared, as other tools drop or reshape them: {some(each.name for each in absent)}.")
     faults: dict[ModelTensor, str] = {}
     batches = _batches(reader, layout, held, faults)
-    compare = partial(_find_fault, reader, layout)
-    for tensor, fault in map_in_order(compare, batches, threads_to_read(layout.source.store)):
+    find_fault = partial(_find_fault, reader, layout, surveyor)
+    for tensor, fault in map_in_order(find_fault, batches, threads_to_read(layout.source.store)):
         if fault:
             faults.setdefault(tensor, fault)
     result.problems += [faults[tensor] for tensor in held if tensor in faults]
@@ -134,17 +137,25 @@ def _choose_check(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> _
     return partial(_rounding_fault, action)
 
 
-def _find_fault(reader: BuildReader, layout: Layout, batch: _Batch) -> tuple[ModelTensor, str | None]:
+def _find_fault(
+    reader: BuildReader, layout: Layout, surveyor: Surveyor | None, batch: _Batch
+) -> tuple[ModelTensor, str | None]:
     tensor, check, pieces = batch
-    spans = [span for piece in pieces for span in (piece.part.span, *piece.part.side_spans())]
-    read = layout.source.store.prefetch(spans)
+    read = layout.source.store.prefetch(span for piece in pieces for span in _source_spans(piece))
     try:
         for piece in pieces:
-            if fault := check(read, piece.part, piece.values(reader.checkpoint.store.read)):
+            read_piece = serve_from({span: memoryview(read(span)) for span in _source_spans(piece)})
+            if fault := check(piece, read_piece, reader.checkpoint.store.read):
                 return tensor, f"{tensor.name} differs from {_place_of(piece.part)}: {fault}"
+            if surveyor and isinstance(piece.part, Slab):
+                surveyor.add([piece.part], read_piece)
     except OrcaError as error:
         return tensor, str(error)
     return tensor, None
+
+
+def _source_spans(piece: BuiltRows) -> list[Span]:
+    return [piece.part.span, *piece.part.side_spans()]
 
 
 def _makes_up_for_its_inputs(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
@@ -169,45 +180,55 @@ def _place_of(slab: Slab | Formula) -> str:
     return f"{name} at row {slab.rows[0]}" if isinstance(slab, Slab) else f"what the runtime makes of {name}"
 
 
-def _copy_fault(action: Copy, read: Read, slab: Slab | Formula, values: np.ndarray) -> str | None:
-    expected = widen(copy_slab(slab, read, action), action.dtype)
-    return None if values.tobytes() == expected.tobytes() else "its bytes changed"
+def _copy_fault(action: Copy, piece: BuiltRows, read: Read, read_build: Read) -> str | None:
+    expected = widen(copy_slab(piece.part, read, action), action.dtype)
+    return None if piece.values(read_build).tobytes() == expected.tobytes() else "its bytes changed"
 
 
-def _repack_fault(dtype: str, read: Read, slab: Slab, values: np.ndarray) -> str | None:
-    exact = decode_slab(slab, read, "F32")
+def _repack_fault(dtype: str, piece: BuiltRows, read: Read, read_build: Read) -> str | None:
+    exact = decode_slab(_slab_of(piece), read, "F32")
+    values = piece.values(read_build)
     allowed = _F16_UNDERFLOW if dtype == "F16" else 0
-    return None if np.allclose(values, exact, rtol=0, atol=allowed) else "it should be an exact copy, and isn't"
+    is_exact = np.array_equal(values, exact) or np.allclose(values, exact, rtol=0, atol=allowed)  # The first is quick.
+    return None if is_exact else "it should be an exact copy, and isn't"
 
 
 def _reproduction_fault(
-    action: Quantize, column_importance: np.ndarray, read: Read, slab: Slab, values: np.ndarray
+    action: Quantize, column_importance: np.ndarray, piece: BuiltRows, read: Read, read_build: Read
 ) -> str | None:
-    (packed,) = quantize(slab.encoded(read), [action], column_importance, plainly=True)
-    expected = dequantize(packed, action.quant)
-    changed = np.count_nonzero(values != expected) / values.size
+    (packed,) = quantize(_slab_of(piece).encoded(read), [action], column_importance, plainly=True)
+    values = piece.values(read_build)
+    changed = np.count_nonzero(values != dequantize(packed, action.quant)) / values.size
     return None if changed <= _MOST_CHANGED else f"{changed:.1%} of its weights aren't what {action.rounding} gives"
 
 
-def _rounding_fault(action: Quantize, read: Read, slab: Slab, values: np.ndarray) -> str | None:
-    exact = decode_slab(slab, read, action.dtype)
-    (packed,) = quantize(Encoded.unscaled(exact), [action._replace(rounding=Rounding.NEAREST)])
-    size = _length(exact)
-    error = _distance(values, exact)
-    nearest_error = _distance(dequantize(packed, action.quant), exact)
-    allowed = ERROR_ALLOWANCE * nearest_error + _SCALE_PRECISION * size
-    allowed = min(allowed, MOST_RELATIVE_ERROR * size)
-    allowed = max(allowed, 1.1 * nearest_error)
-    if error <= allowed:  # Written so that NaN fails.
-        return None
-    size = max(size, 1e-30)
-    return f"its error is {error / size:.1%}, and {action.quant} allows {allowed / size:.1%}"
+def _rounding_fault(action: Quantize, piece: BuiltRows, read: Read, read_build: Read) -> str | None:
+    slab = _slab_of(piece)
+    with naming_non_finite(slab.weight.stored):
+        matrix = slab.encoded(read)
+        error, length = compare(matrix, action.dtype, piece.codes(read_build))
+        # Some rows have less error than all do. What even that allows needs no more rounding.
+        for rows in (ceil_div(len(matrix.codes), _FIRST_ROUNDED), len(matrix.codes)):
+            allowed = _allowed_error(_nearest_error(matrix.first_rows(rows), action), length)
+            if error <= allowed:  # Written so that NaN fails.
+                return None
+    length = max(length, 1e-30)
+    return f"its error is {error / length:.1%}, and {action.quant} allows {allowed / length:.1%}"
 
 
-def _distance(values: np.ndarray, exact: np.ndarray) -> float:
-    """It overwrites `values`."""
-    return _length(np.subtract(values, exact, out=values))
+def _nearest_error(matrix: Encoded, action: Quantize) -> float:
+    (packed,) = quantize(matrix, [action._replace(rounding=Rounding.NEAREST)])
+    rounded = Affine(packed, action.quant) if action.quant.is_affine else as_encoded(packed, action.quant)
+    return compare(matrix, action.dtype, rounded).error
 
 
-def _length(matrix: np.ndarray) -> float:
-    return float(np.einsum("ij,ij->", matrix, matrix)) ** 0.5
+def _allowed_error(nearest_error: float, length: float) -> float:
+    allowed = ERROR_ALLOWANCE * nearest_error + _SCALE_PRECISION * length
+    allowed = min(allowed, MOST_RELATIVE_ERROR * length)
+    return max(allowed, 1.1 * nearest_error)
+
+
+def _slab_of(piece: BuiltRows) -> Slab:
+    """A formula is only ever copied."""
+    assert isinstance(piece.part, Slab)
+    return piece.part

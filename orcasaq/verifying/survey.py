@@ -6,7 +6,7 @@ A conversion surveys the bytes that it reads anyway. Whatever else must know a s
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -83,6 +83,7 @@ class Surveyor:
         self._total = Survey()
         self._claimed: dict[str, list[Span]] = defaultdict(list)
         self._lock = threading.Lock()
+        self._failure: OrcaError | None = None
 
     def add(self, read_slabs: Iterable[slabs.Slab], read: Read) -> None:
         """`read` serves the slabs, and their scales. Bytes that were seen before are passed over."""
@@ -96,13 +97,16 @@ class Surveyor:
                     if span.file == stored.file and stored.start <= span.start < stored.span.stop:
                         extents += self._claim(stored, span)
         survey = Survey()
-        for extent in extents:
-            survey.add(extent, read(extent.span))
+        with self._keeping_failure():
+            for extent in extents:
+                survey.add(extent, read(extent.span))
         with self._lock:
             self._total.update(survey)
 
     def finish(self, progress: bool) -> str:
         """The source's checksum. Raises if it is damaged."""
+        if self._failure:
+            raise self._failure
         store = self._layout.source.store
         extents = []
         for stored in in_file_order(self._layout):
@@ -110,11 +114,21 @@ class Surveyor:
         sized = [(extent, extent.span.nbytes) for extent in extents]
         unread = sum(nbytes for _, nbytes in sized)
         surveys = map_in_order(partial(_survey, store), in_chunks(sized), threads_to_read(store))
-        with closing(surveys), progress_bar("Reading the source", unread, progress and unread > 0) as bar:
+        is_shown = progress and unread > 0
+        with self._keeping_failure(), closing(surveys), progress_bar("Reading the source", unread, is_shown) as bar:
             for survey, nbytes in surveys:
                 self._total.update(survey)
                 bar.update(nbytes)
         return self._total.conclude(self._layout)
+
+    @contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        """What was claimed and then failed is never read again, so there can be no checksum."""
+        try:
+            yield
+        except OrcaError as error:
+            self._failure = error
+            raise
 
     def _claim(self, stored: Stored, span: Span) -> list[Extent]:
         """The parts of the span that nobody has claimed yet."""
@@ -145,6 +159,8 @@ def in_file_order(layout: Layout) -> list[Stored]:
 def extents_of(stored: Stored, span: Span, dense: Dense | None) -> list[Extent]:
     """Some of a tensor's rows, in extents of about a slab."""
     size = slabs.SLAB_BYTES
+    if 0 < span.nbytes <= size:
+        return [Extent(stored, span, dense)]
     if dense and stored.row_bytes:
         size = max(1, size // stored.row_bytes) * stored.row_bytes
     return [Extent(stored, part, dense) for part in span.cut(size)]

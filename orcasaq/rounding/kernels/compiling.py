@@ -8,9 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from numba import njit
+from numba.core.caching import FunctionCache
 
 # Kernels allocate nothing, so they can do without reference counts, which are atomic and slow.
 inlined = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True)
+
+
+class _QuickCache(FunctionCache):
+    """numba's own first imports all that compiling takes, which is a third of a conversion's start-up."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        return self._load_overload(signature, context)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -22,7 +30,7 @@ def kernel(function: Callable[..., None]) -> Any:
     function.__qualname__ += f"_{_digest_of_sources()}"
     compiled = njit(function, nogil=True, error_model="numpy", _nrt=False)
     with suppress(RuntimeError):  # With no folder to write to, each run compiles it again.
-        compiled.enable_caching()
+        compiled._cache = _QuickCache(function)
     return compiled
 
 

@@ -130,7 +130,7 @@ def _round_band(metric: Metric, room: Room, bits: int, dropped_bits: int) -> tup
         scale, bias = with_unit_gain(room.group, size, metric.importance, room.codes, scale, bias)
     for column in range(size):
         store(room.spare, metric.places[column] * LANES, load(room.codes, column * LANES))
-    pack_group(room.spare, size, splat(1.0), splat(0.0), bits, room.words, 0)
+    pack_group(room.spare, size, splat(1.0), splat(0.0), bits, room.words)
     return shorten(scale, dropped_bits), shorten(bias, dropped_bits)
 
 

@@ -30,7 +30,7 @@ def _round_group(
     top = np.float32((1 << bits) - 1)
     if method == FIT_FLOAT_MODE:
         scale = round_to_floats(group, size, bits, room)
-        pack_group(room, size, splat(1.0), splat(0.0), bits, words, 0)
+        pack_group(room, size, splat(1.0), splat(0.0), bits, words)
         return scale, splat(0.0)
     if method == FIT_NEAREST:
         scale, bias = fit_nearest(group, size, top)
@@ -38,7 +38,7 @@ def _round_group(
         if method == FIT_SEARCH:
             stress_quiet_columns(group, size, importance, room)
         scale, bias = fit_search(group, size, top, room if method == FIT_SEARCH else importance, dropped_bits)
-    pack_group(group, size, scale, bias, bits, words, 0)
+    pack_group(group, size, scale, bias, bits, words)
     if method == FIT_SEARCH and bits <= MOST_BITS_FOR_GAIN:
         round_to_grid(group, size, top, scale, bias, room)
         return with_unit_gain(group, size, importance, room, scale, bias)
@@ -135,3 +135,43 @@ def dequantize_matrix(
                 code = unpack_code(band, first + column, bits)
                 store(tile, column * LANES, fma(code, scale, bias))
             write_rows(tile, size, values, row * columns + first, columns)
+
+
+@kernel
+def compare_matrix(
+    raw: np.ndarray,
+    buffer: CodeBuffer,
+    scales: np.ndarray,
+    scale_offsets: np.ndarray,
+    words: np.ndarray,
+    tile: np.ndarray,
+    packed: np.ndarray,
+    grids: np.ndarray,  # [2, ...]: its scales and biases, row by row
+    bits: int,
+    size: int,
+    band: np.ndarray,
+    band_grids: np.ndarray,  # [2, ...]
+    squares: np.ndarray,  # [2, rows]: the results, of each row's error and of the source's row itself
+    largest: np.ndarray,
+) -> None:
+    row_words = buffer.columns * bits // 32
+    row_groups = buffer.columns // size
+    for row in range(0, buffer.rows, LANES):
+        read_rows(packed, row * row_words, row_words, row_words, band)
+        for field in range(2):
+            read_rows(grids[field], row * row_groups, row_groups, row_groups, band_grids[field])
+        error = splat(0.0)
+        length = splat(0.0)
+        for first in range(0, buffer.columns, TILE_COLUMNS):
+            seen = decode_tile(raw, buffer, scales, scale_offsets, row, first, words, tile)
+            store(largest, 0, max(seen, load(largest, 0)))
+            for start in range(first, min(first + TILE_COLUMNS, buffer.columns), size):
+                scale = load(band_grids[0], start // size * LANES)
+                bias = load(band_grids[1], start // size * LANES)
+                for column in range(start, start + size):
+                    exact = load(tile, (column - first) * LANES)
+                    difference = fma(unpack_code(band, column, bits), scale, bias) - exact
+                    error = fma(difference, difference, error)
+                    length = fma(exact, exact, length)
+        store(squares[0], row, error)
+        store(squares[1], row, length)

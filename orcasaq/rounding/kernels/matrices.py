@@ -8,13 +8,20 @@ import numpy as np
 
 from ...formats.dtypes import NotFinite, ceil_div
 from ...formats.encoded import FP4, FP4_IN_A_BYTE, INT4, NIBBLES, Encoded
-from ...formats.quant import FLOAT_MODES, Packed, Quant
+from ...formats.quant import FLOAT_MODES, Affine, Packed, Quant
 from ..methods import Quantize, Rounding
 from . import loops
 from .lanes import LANES
 from .tiles import OFFSET, SIGNED, TILE_SIZE, VECTOR_BYTES, CodeBuffer
 
 _FITS = {Rounding.NEAREST: loops.FIT_NEAREST, Rounding.SEARCH: loops.FIT_SEARCH}
+
+
+class Distance(NamedTuple):
+    """Euclidean lengths."""
+
+    error: float
+    length: float  # Of the source's matrix.
 
 
 class _CodeFormat(NamedTuple):
@@ -107,6 +114,32 @@ def dequantize(packed: Packed, quant: Quant, out: np.ndarray | None = None) -> n
     return _first_rows(values, rows, out)
 
 
+def compare(matrix: Encoded, dtype: str, rounded: Affine | Encoded) -> Distance:
+    """How far `rounded` is from what `decode` gives. An affine matrix is never expanded."""
+    if isinstance(rounded, Encoded):
+        exact = decode(matrix, dtype)
+        return Distance(float(np.linalg.norm(decode(rounded, "F32") - exact)), float(np.linalg.norm(exact)))
+    packed, quant = rounded
+    assert packed.biases is not None
+    rows, columns = matrix.shape
+    squares = np.empty((2, _whole_bands(rows)), np.float32)
+    largest = np.zeros(LANES, np.uint32)
+    loops.compare_matrix(
+        *_source_arguments(matrix, dtype),
+        _flat_bands(packed.weight, np.uint32),
+        np.stack([_flat_bands(packed.scales, np.float32), _flat_bands(packed.biases, np.float32)]),
+        quant.bits,
+        quant.group_size,
+        aligned((quant.words(columns) * LANES,), np.uint32),
+        aligned((2, quant.groups(columns) * LANES), np.float32),
+        squares,
+        largest,
+    )
+    _check_codes(largest, matrix.dtype)
+    error, length = np.sqrt(squares[:, :rows].sum(axis=1, dtype=np.float64))
+    return Distance(float(error), float(length))
+
+
 def as_encoded(packed: Packed, quant: Quant) -> Encoded:
     """A matrix in a float mode is stored just as a release would store it."""
     mode = FLOAT_MODES[quant.mode]
@@ -137,7 +170,7 @@ def _fit_of(action: Quantize, plainly: bool) -> int:
 
 
 def _source_arguments(matrix: Encoded, dtype: str) -> tuple[object, ...]:
-    """The first arguments of both loops that decode: the codes, their scales, and room for one tile."""
+    """The first arguments of the loops that decode: the codes, their scales, and room for one tile."""
     codes = matrix.codes
     size = codes.itemsize
     is_nibbles = matrix.dtype in NIBBLES

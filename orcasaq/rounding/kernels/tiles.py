@@ -150,8 +150,8 @@ def _decode_floats(
 
 
 @inlined
-def pack_group(group: np.ndarray, size: int, scale: Lanes, bias: Lanes, bits: int, band: np.ndarray, at: int) -> None:
-    """Round to the grid, and append the codes to `band` as MLX packs them: one bit stream, low bits first.
+def pack_group(group: np.ndarray, size: int, scale: Lanes, bias: Lanes, bits: int, band: np.ndarray) -> None:
+    """Round to the grid, and put the codes in `band` as MLX packs them: one bit stream, low bits first.
 
     At 5 bits, the seventh code is split between two words:
 
@@ -161,6 +161,7 @@ def pack_group(group: np.ndarray, size: int, scale: Lanes, bias: Lanes, bits: in
     top = (1 << bits) - 1
     word = splat(0)
     filled = 0
+    at = 0
     for column in range(size):
         position = (load(group, column * LANES) - bias) / scale
         code = cast(min(max(rint(position), 0.0), top))

@@ -1,5 +1,6 @@
 """The ways in which releases lay out their scales. Each class but `Block` is a `Scales`."""
 
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Block(NamedTuple):
         return (*stack, ceil_div(rows, self.rows), ceil_div(columns, self.columns))
 
     def of_columns(self, columns: range) -> np.ndarray:
-        return np.arange(columns.start, columns.stop, columns.step) // self.columns
+        return _blocks_of(columns, self.columns)
 
 
 class BlockScales(NamedTuple):
@@ -62,7 +63,7 @@ class BlockScales(NamedTuple):
         (span,) = self.spans(rows)
         values = self.scale.array(read, span).reshape(-1, self.across)
         rows_into_block = rows.start % self.height % self.block.rows
-        of_row = np.arange(rows_into_block, rows_into_block + len(rows)) // self.block.rows
+        of_row = _blocks_of(range(rows_into_block, rows_into_block + len(rows)), self.block.rows)
         return ScaleGrid(values, of_row, self.block.of_columns(columns))
 
     def _block_row(self, row: int) -> int:
@@ -130,6 +131,11 @@ class HeadScales(NamedTuple):
         among_values = len(both[0]) + head * self.value_blocks + block_in_head - self.key_blocks
         of_row = np.where(block_in_head < self.key_blocks, among_keys, among_values)
         return ScaleGrid(np.concatenate(both), of_row, self.block.of_columns(columns))
+
+
+@lru_cache(64)  # Every expert has the same ones.
+def _blocks_of(positions: range, block: int) -> np.ndarray:
+    return np.arange(positions.start, positions.stop, positions.step) // block
 
 
 def multipliers(stored: np.ndarray, dtype: str) -> np.ndarray:
