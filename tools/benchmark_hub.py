@@ -5,12 +5,11 @@ python -m tools.benchmark_hub WORK_FOLDER [--case main] [--gbit 1 --gbit 10] [--
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import typer
 
-from .benchmark import prepare_source, run
+from .benchmark import ORCASAQ, Command, prepare_source, run
 from .loopback_hub import REPO, Limits, LoopbackHub, Request
 
 LATENCY = 0.08
@@ -28,11 +27,10 @@ def main(
     """The server shares this machine's cores."""
     source = prepare_source(work, case)
     out = work / f"out-{os.getpid()}"
-    orcasaq = (sys.executable, "-m", "orcasaq")
-    commands: dict[str, tuple[object, ...]] = {}
-    commands["convert"] = (*orcasaq, "convert", REPO, "-o", out, "--rounding", rounding)
+    commands: dict[str, Command] = {}
+    commands["convert"] = (*ORCASAQ, "convert", REPO, "-o", out, "--rounding", rounding)
     if verify:
-        commands["verify --source"] = (*orcasaq, "verify", out, "--source", REPO)
+        commands["verify --source"] = (*ORCASAQ, "verify", out, "--source", REPO)
     print("| Command | Gbit/s | Seconds | MB/s | Link filled | Resolves a shard | Peak MB |")
     print("|---|---|---|---|---|---|---|")
     for speed in gbit or [1]:
@@ -42,7 +40,7 @@ def main(
         shutil.rmtree(out)
 
 
-def _measure(source: Path, limits: Limits, command: tuple[object, ...], home: Path) -> str:
+def _measure(source: Path, limits: Limits, command: Command, home: Path) -> str:
     with LoopbackHub(source, limits).serving() as hub:
         hub.listed_files()  # Hashes them now, and not while the command is timed.
         os.environ.update(hub.environment(home))
