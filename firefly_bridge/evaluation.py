@@ -12,7 +12,7 @@ from orcasaq.artifact.evaluation import EVALUATION_PLOT, Evaluation, TextRecord,
 from orcasaq.artifact.naming import find_builds
 from orcasaq.artifact.reader import BuildReader
 from orcasaq.documents import digest, write_atomically
-from orcasaq.errors import OrcaError
+from orcasaq.errors import OrcaError, some
 from orcasaq.planning.tracing.tracer import find_layout
 from orcasaq.plots import frontier_plot
 from orcasaq.progress import tell
@@ -21,6 +21,7 @@ from orcasaq.verifying.identity import SourceIdentity
 
 from . import texts
 from .bootstrap import Estimate, estimate_mean, estimate_percentile
+from .running.binding import unused_tensors
 from .running.bookmark import Bookmark
 from .running.branches import Trial
 from .running.built import Built
@@ -79,7 +80,7 @@ def evaluate_builds(
     reference, *measurements = results_of_trial
     _refuse_wrong_source(readers, identity.is_source_of)  # Only now is the source's checksum known.
     identity.refuse_damage()
-    warnings = warn_of_chance(reference.perplexity, runner, progress)
+    warnings = reasons_for_doubt(reference.perplexity, runner, progress)
 
     longest = max(batch.ids.shape[1] for batch in batches)
     used = TextRecord(name=corpus.name, tokens=texts.count_tokens(batches), window=longest)
@@ -98,19 +99,22 @@ def built_candidate(runner: Runner, reader: BuildReader) -> Candidate:
     return Built(reader, reader.arrange(runner.layout.source)).candidate(runner.sites)
 
 
-def warn_of_chance(source_perplexity: float, runner: Runner, progress: bool) -> list[str]:
-    """A warning if the source predicts no better than chance. With `progress`, it is also shown at once."""
+def reasons_for_doubt(source_perplexity: float, runner: Runner, progress: bool) -> list[str]:
+    """About any figure that is measured against this source. With `progress`, they are also shown at once."""
+    warnings = []
     vocabulary = vocabulary_size(runner)
-    if not is_chance(source_perplexity, vocabulary):
-        return []
-    warning = (
-        "The source itself predicts no better than chance, so figures measured against it mean nothing. "
-        f"Its perplexity is {source_perplexity:,.1f} with a vocabulary of {vocabulary:,}. "
-        "Check its weights, config and tokenizer, and the text."
-    )
+    if is_chance(source_perplexity, vocabulary):
+        warnings.append(
+            "The source itself predicts no better than chance, so figures measured against it mean nothing. "
+            f"Its perplexity is {source_perplexity:,.1f} with a vocabulary of {vocabulary:,}. "
+            "Check its weights, config and tokenizer, and the text."
+        )
+    if unused := unused_tensors(runner.sites, runner.layout):
+        warnings.append(f"transformers' model runs without {some(unused)}, so the figures leave that out.")
     if progress:
-        tell(f"Warning: {warning}")
-    return [warning]
+        for warning in warnings:
+            tell(f"Warning: {warning}")
+    return warnings
 
 
 def summarize(

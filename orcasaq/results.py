@@ -45,6 +45,7 @@ class BuildSummary(Record):
     context: int | None = None
     cache_bytes: int | None = None
     memory_note: str | None = None  # What the runtime needs beyond the weights and the cache.
+    family_note: str | None = None  # What else those who run it should know.
     likely_poor: bool = False
 
 

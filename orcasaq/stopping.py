@@ -6,8 +6,9 @@ and on any that they have started.
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -25,16 +26,27 @@ class Pool(ThreadPoolExecutor):
 
     def __init__(self, threads: int) -> None:
         self._stop = threading.Event()
-        super().__init__(threads, initializer=_obey, initargs=([*_stops(), self._stop],))
+        super().__init__(threads, initializer=_obey, initargs=([*_stops(), self._stop.is_set],))
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
         self.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def stopping_when(is_unwanted: Callable[[], bool]) -> Iterator[None]:
+    """For a thread that belongs to no `Pool`."""
+    before = _stops()
+    _obey([*before, is_unwanted])
+    try:
+        yield
+    finally:
+        _obey(before)
+
+
 def raise_if_stopped() -> None:
-    for stop in _stops():
-        if stop.is_set():
+    for is_unwanted in _stops():
+        if is_unwanted():
             raise Stopped
 
 
@@ -51,7 +63,7 @@ def abandonably(call: Callable[[], Result]) -> Result:
     unwanted = threading.Event()
 
     def run() -> None:
-        _obey([unwanted])
+        _obey([unwanted.is_set])
         try:
             future.set_result(call())
         except BaseException as error:
@@ -66,9 +78,9 @@ def abandonably(call: Callable[[], Result]) -> Result:
     return future.result()
 
 
-def _stops() -> list[threading.Event]:
+def _stops() -> list[Callable[[], bool]]:
     return getattr(_of_this_thread, "stops", [])
 
 
-def _obey(stops: list[threading.Event]) -> None:
+def _obey(stops: list[Callable[[], bool]]) -> None:
     _of_this_thread.stops = stops

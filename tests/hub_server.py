@@ -120,6 +120,7 @@ class Handler(BaseHTTPRequestHandler):
         rf"GET /api/models/{REPO}/discussions/(\d+)": "discussion",
         rf"POST /api/models/{REPO}/discussions/(\d+)/merge": "merge",
         rf"POST /api/models/{REPO}/discussions/(\d+)/status": "close",
+        rf"GET /api/models/{REPO}/discussions": "open_discussions",
         "GET /api/whoami-v2": "whoami",
         "GET /api/settings/repositories": "storage",
     }
@@ -240,9 +241,16 @@ class Handler(BaseHTTPRequestHandler):
         return 200, commits
 
     def discussion(self, name, number):
-        about = {"title": "", "num": int(number), "createdAt": DATE, "repo": {"name": name, "type": "model"}}
+        title = next(iter(self.server.repos[name].at(number).titles.values()))
+        about = {"title": title, "num": int(number), "createdAt": DATE, "repo": {"name": name, "type": "model"}}
         changes = {"isPullRequest": True, "changes": {"base": "main"}, "filesWithConflicts": [], "events": []}
         return 200, about | changes | {"status": self.server.repos[name].at(number).status}
+
+    def open_discussions(self, name):
+        numbers = range(1, len(self.server.repos[name].pull_requests) + 1)
+        found = [self.discussion(name, str(number))[1] for number in numbers]
+        found = [each for each in found if each["status"] == "open"]
+        return 200, {"count": len(found), "start": 0, "discussions": found}
 
     def merge(self, name, number):
         main = self.server.repos[name]

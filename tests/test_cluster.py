@@ -4,13 +4,17 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import pytest
 import tiny
 from helpers import contents, convert
 
 from orcasaq import OrcaError
+from orcasaq.artifact.naming import JOURNAL
+from orcasaq.converting.cluster import Cluster
 from orcasaq.converting.job import Job
+from orcasaq.source.checkpoint import open_checkpoint
 from tools.loopback_hub import REPO, LoopbackHub, Reply, Request
 from tools.sweep import line_replica
 
@@ -58,11 +62,11 @@ def test_a_cluster_build_equals_a_local_one_when_a_worker_dies_midway(cluster, r
     monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", 10_000)
     finished, record = [], Job.add
 
-    def kill_one(job, receipt):
+    def kill_one(job, receipt, awaited):
         finished.append(receipt)
         if len(finished) == 5:
             workers[0].kill()
-        record(job, receipt)
+        record(job, receipt, awaited)
 
     monkeypatch.setattr(Job, "add", kill_one)
     monkeypatch.setattr("orcasaq.converting.bundles.quantize", None)  # No rounding happens in this process.
@@ -106,6 +110,51 @@ def test_workers_check_what_they_stream(hub, cluster, release, out, tmp_path, cl
     assert contents(out)["model.safetensors"] == contents(tmp_path / "local")["model.safetensors"]
 
 
+def test_a_norm_that_only_the_command_got_wrong_is_noticed(hub, cluster, release, out, tmp_path, cli):
+    norm = open_checkpoint(release).tensors["model.layers.1.post_attention_layernorm.weight"]
+    spoilt = []
+
+    def spoil_once(request, reply):
+        if request.file != norm.file or norm.start not in reply.part or spoilt:
+            return reply
+        spoilt.append(reply)
+        data = bytearray(reply.file.read_bytes())
+        data[norm.start] ^= 0x40
+        return Reply(reply.status, reply.headers, bytes(data[reply.part.start : reply.part.stop]))
+
+    hub.interfere = spoil_once
+    command = ("convert", REPO, "-o", out, "--no-runtime-check", "--scheduler", cluster[0])
+    assert "two downloads" in cli(*command, code=1).stderr
+    cli(*command)
+    convert(release, tmp_path / "local")
+    assert contents(out)["model.safetensors"] == contents(tmp_path / "local")["model.safetensors"]
+
+
+def test_a_task_stops_when_its_job_has(cluster, out):
+    def work(name):
+        from orcasaq.stopping import pause
+
+        if name == "fails":
+            while not (out / "begun").exists():
+                pause(0.01)
+            raise OrcaError("failed")
+        (out / "begun").touch()
+        try:
+            pause(3600)
+        finally:
+            (out / "stopped").touch()
+
+    out.mkdir()
+    (out / JOURNAL).touch()
+    with closing(Cluster(cluster[0], out)) as workers, pytest.raises(OrcaError, match="failed"):
+        workers._client.wait_for_workers(2, timeout=120)
+        list(workers.map(work, ["fails", "goes on"]))
+    deadline = time.monotonic() + 120
+    while not (out / "stopped").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def test_a_bad_address_is_refused_before_any_output(release, out):
     with pytest.raises(OrcaError, match="can't reach a dask scheduler"):
         convert(release, out, scheduler="nonsense://127.0.0.1:1")
@@ -120,10 +169,10 @@ def test_an_interrupted_job_keeps_the_clusters_work(
     done, add = [], Job.add
     interruptions = [OrcaError("interrupted")] * resumed_on_the_cluster
 
-    def stop_after_ten(job, receipt):
+    def stop_after_ten(job, receipt, awaited):
         if len(done) == 10 and interruptions:
             raise interruptions.pop()
-        add(job, receipt)
+        add(job, receipt, awaited)
         done.append(receipt.key)
         if len(done) != 10 or resumed_on_the_cluster:
             return

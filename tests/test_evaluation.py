@@ -80,6 +80,15 @@ def test_several_builds_in_one_table_with_intervals(release, out, cli):
     assert all(result["kl_p99"] > result["kl_mean"] and result["text"]["tokens"] == 2000 for result in results)
 
 
+def test_a_tensor_that_the_model_runs_without_is_among_the_warnings(release, out):
+    extra = "model.layers.1.self_attn.extra_gain"
+    tiny.edit_tensors(release, lambda tensors: tensors | {extra: torch.ones(4, dtype=torch.bfloat16)})
+    (out.parent / "rules.yaml").write_text("model_types: [deepseek_v3]\ntrace: never")
+    convert(release, out, family=out.parent / "rules.yaml")
+    (result,) = evaluate(out, release, max_tokens=256, progress=False, device="cpu")
+    assert any(f"runs without {extra}" in warning for warning in result["warnings"])
+
+
 def test_another_source_is_refused(release, out):
     convert(release, out)
     copy = shutil.copytree(release, release.with_name("renamed"))

@@ -1,19 +1,23 @@
 """Streaming through the real huggingface_hub client, from a loopback server that has the Hub's ways and misbehaves."""
 
+import gc
 import json
 import os
 import shutil
 import threading
 import time
+import weakref
 from email.utils import formatdate
 
 import pytest
 import tiny
 from helpers import contents, convert, interrupt, plan
 from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
 
 import orcasaq
 from orcasaq import OrcaError
+from orcasaq.formats.safetensors import Span
 from orcasaq.source.checkpoint import open_checkpoint
 from orcasaq.source.hub import retrying
 from tools.loopback_hub import COMMIT, REPO, TAG, Limits, LoopbackHub, Reply, Request
@@ -72,13 +76,13 @@ def first_bytes(reply, count):
     return reply._replace(part=reply.part[:count], headers=reply.headers | {"Content-Length": len(reply.part)})
 
 
-def flipped(reply, offset):
+def flipped(reply, offset, mask):
     data = bytearray(reply.file.read_bytes())
-    data[offset] ^= 1
+    data[offset] ^= mask
     return Reply(reply.status, reply.headers, bytes(data[reply.part.start : reply.part.stop]))
 
 
-def flip(hub, file, offset, which=None):
+def flip(hub, file, offset, which=None, mask=1):
     """In every reply that holds this byte, or only in the one with that number."""
     seen = []
 
@@ -86,7 +90,7 @@ def flip(hub, file, offset, which=None):
         if request.file != file or offset not in reply.part:
             return reply
         seen.append(reply)
-        return flipped(reply, offset) if which in (None, len(seen)) else reply
+        return flipped(reply, offset, mask) if which in (None, len(seen)) else reply
 
     hub.interfere = interfere
 
@@ -263,6 +267,54 @@ def test_a_flipped_bit_never_reaches_a_finished_build(
     assert_same_build(out, release, tmp_path)
 
 
+@pytest.mark.parametrize("ending", ["up_proj.weight_scale_inv", "post_attention_layernorm.weight"])
+def test_work_that_rests_on_a_later_shards_damage_is_done_again(hub, out, tmp_path, ending):
+    release = hub.folder = tmp_path / "by-layer"
+    write_release(release, 3, 4, hidden=256, inner=128)
+    first, _, last = shards_of(release)
+    tensors = load_file(release / first)
+    name = next(name for name in tensors if name.endswith(ending))
+    save_file(load_file(release / last) | {name: tensors.pop(name)}, release / "moved")
+    (release / "moved").replace(release / last)
+    save_file(tensors, release / "rest")
+    (release / "rest").replace(release / first)
+    stored = open_checkpoint(release).tensors[name]
+    flip(hub, last, stored.start + (2 if stored.dtype == "F32" else 0), mask=0x40)
+    with pytest.raises(OrcaError, match=f"{last} doesn't have the hash"):
+        convert(REPO, out, threads=1)
+    behave(hub)
+    convert(REPO, out)
+    assert_same_build(out, release, tmp_path)
+
+
+def test_a_failed_try_doesnt_keep_its_buffer(hub, clock):
+    store = open_checkpoint(REPO).store
+    refusals = [Reply(503), None]
+    hub.interfere = lambda request, reply: refusals.pop() if refusals else reply
+    span = Span(shards_of(hub.folder)[0], 1000, 9000)
+    gc.disable()
+    try:
+        buffer = weakref.ref(store.prefetch([span])(span).obj)
+        for thread in threading.enumerate():
+            if thread.name.endswith("(run)"):
+                thread.join()
+        assert buffer() is None
+    finally:
+        gc.enable()
+
+
+def test_a_long_upload_that_drops_is_tried_again(clock):
+    failures = [ConnectionError(), ConnectionError()]
+
+    def upload():
+        clock.now += 3600
+        if failures:
+            raise failures.pop()
+        return "done"
+
+    assert retrying.persistently(upload) == "done"
+
+
 def test_the_second_read_of_a_calibrated_conversion_is_checked_too(hub, release, out, monkeypatch):
     from orcasaq.converting import converter
 
@@ -273,6 +325,8 @@ def test_the_second_read_of_a_calibrated_conversion_is_checked_too(hub, release,
     )
     with pytest.raises(OrcaError, match="two downloads"):
         convert(REPO, out, rounding="calibrated", max_tokens=256, device="cpu")
+    with pytest.raises(OrcaError, match="two downloads"):  # This run hashes nothing.
+        convert(REPO, out, rounding="calibrated", max_tokens=256, device="cpu")
 
 
 def test_a_small_file_is_checked_against_its_git_hash(hub):
@@ -281,7 +335,9 @@ def test_a_small_file_is_checked_against_its_git_hash(hub):
         plan(REPO)
 
 
-def test_a_resumed_job_downloads_only_the_shards_that_had_not_passed_their_check(hub, release, out, tmp_path):
+def test_a_resumed_job_downloads_only_the_shards_that_had_not_passed_their_check(hub, out, tmp_path):
+    release = hub.folder = tmp_path / "by-layer"
+    write_release(release, 3, 8, hidden=256, inner=128)
     first, *_, last = shards_of(release)
     flip(hub, last, (release / last).stat().st_size - 1)
     with pytest.raises(OrcaError, match="damaged on the way"):

@@ -397,6 +397,21 @@ def test_a_commit_or_merge_that_was_made_but_timed_out_is_not_made_again(hub, lo
     assert (uploaded(repo), repo.commits) == (contents(build), 1)
 
 
+def test_lost_answers_leave_no_pull_request_open_but_a_persons(hub, many_shards, publish):
+    hub.after = {"create": iter([(504, {})]), "commit": iter([(504, {})])}
+    publish(many_shards[0])
+    repo = hub.repos["me/tiny-4bit"]
+    repo.pull_requests.append(Repo(titles={1: "Publish 4-bit"}))
+    publish(many_shards[0])
+    assert [each.status for each in repo.pull_requests] == ["closed", "merged", "open"]
+    assert uploaded(repo) == contents(many_shards[0])
+
+
+def test_an_account_that_cant_be_looked_up_doesnt_stop_a_publication(hub, local, publish):
+    hub.before["whoami"] = lambda: (200, b"<html>")
+    assert publish(local)["repos"][0]["commit"]
+
+
 def test_every_request_of_a_publication_is_tried_again(hub, local, publish):
     routes = ("info", "search", "validate", "whoami", "create", "commit")
     refusals = {route: iter([(503, {})]) for route in routes}
@@ -428,7 +443,7 @@ def test_the_quota_isnt_mentioned_where_it_doesnt_bite(hub, local, publish, publ
 def test_a_dry_run_judges_the_quota_by_the_upload_alone(built, monkeypatch):
     size = sum(map(len, contents(built).values()))
     monkeypatch.setattr("orcasaq.publishing.quota.FREE_PRIVATE_BYTES", size * 0.9)  # More than either width.
-    assert "private storage" in orcasaq.publish(built, "me/tiny", dry_run=True)["notes"][-1]
+    assert "private storage" in orcasaq.publish(built, "me/tiny", dry_run=True)["notes"][1]
 
 
 def test_one_ctrl_c_stops_a_stalled_upload(hub, built):
@@ -803,10 +818,19 @@ def test_a_collapsed_build_is_refused_unless_told_otherwise(hub, widths, publish
     assert "| 5.1 (" in card_of(hub.repos["me/tiny-2bit"]).text
 
 
-def test_an_unmeasured_build_that_is_likely_poor_is_pointed_out(widths, publish):
-    assert publish(widths, dry_run=True)["notes"] == [
-        "The 2-bit build is likely to be poor, and unmeasured. Run `orcasaq eval` on it."
-    ]
+def test_an_unmeasured_build_that_is_likely_poor_is_pointed_out_first_and_on_its_card(hub, widths, publish, cli):
+    warning = "The 2-bit build is likely to be poor, and unmeasured. Run `orcasaq eval` on it."
+    planned = publish(widths, dry_run=True)
+    assert planned["notes"] == [warning]
+    assert "Likely to be poor, with so few bits and no calibration: 2-bit." in planned["repos"][1]["card"]
+    hub.before["create"] = lambda: (400, {})
+    assert warning in cli("publish", widths, "--repo", "me/tiny", env=hub.env, code=1).stderr
+
+
+def test_a_familys_note_reaches_the_card(release, out, tmp_path):
+    (tmp_path / "family.yaml").write_text("model_types: [deepseek_v3]\nnote: The runtime routes otherwise")
+    convert(release, out, family=tmp_path / "family.yaml", runtime_check=True)
+    assert "\nThe runtime routes otherwise\n" in card_with(out).text
 
 
 @pytest.mark.parametrize(

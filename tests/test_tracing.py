@@ -54,6 +54,24 @@ def test_a_vision_model_has_the_names_of_mlx_vlm_and_is_checked_in_both_runtimes
     assert {record.name for record in checked if record.loads and record.version} == {"mlx-lm", "mlx-vlm"}
 
 
+def test_a_vision_tower_is_not_lost_for_want_of_mlx_vlm(releases, out, tmp_path, monkeypatch):
+    traced = tracer._traced_layout
+
+    def without_mlx_vlm(inventory, runtime, *rest):
+        if runtime == "mlx-vlm":
+            raise tracer._Unknown("No module named 'mlx_vlm'")
+        return traced(inventory, runtime, *rest)
+
+    monkeypatch.setattr(tracer, "_traced_layout", without_mlx_vlm)
+    monkeypatch.setattr("orcasaq.planning.planner.find_spec", lambda _: None)
+    monkeypatch.setattr("orcasaq.planning.families.family.Family.has_rules", False)
+    with pytest.raises(orcasaq.OrcaError, match=r"vision tower.*`vlm` extra"):
+        convert(releases("qwen3_vl_moe"), out)
+    (tmp_path / "text.yaml").write_text("model_types: [qwen3_vl_moe]\nruntimes: [mlx-lm]")
+    convert(releases("qwen3_vl_moe"), out, family=tmp_path / "text.yaml")
+    assert not any("vision" in name for name in mlx_tensors(out))
+
+
 def test_a_trace_of_the_first_experts_holds_for_all(release, tmp_path, out, monkeypatch):
     convert(release, tmp_path / "all")
     monkeypatch.setattr(tracer, "TRACED_EXPERTS", 4)

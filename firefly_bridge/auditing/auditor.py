@@ -8,7 +8,7 @@ from orcasaq.documents import digest, prepare_folder
 from orcasaq.planning.plan import Build, Plan
 from orcasaq.progress import tell
 
-from ..evaluation import warn_of_chance
+from ..evaluation import reasons_for_doubt
 from ..running.cost import describe_work
 from ..running.variants import planned_candidate
 from .fitting import POLICIES_FOR_EACH_BUILD, Fit, fits_of, plan_contenders
@@ -77,7 +77,7 @@ class Audit:
         )
         source_perplexity = role_scores[_SOURCE].perplexity
         findings = Findings(
-            warnings=warn_of_chance(source_perplexity, subject.runner, progress),
+            warnings=reasons_for_doubt(source_perplexity, subject.runner, progress),
             source_perplexity=source_perplexity,
             units=unit_scores,
             payoffs=payoffs_of(self._roles, probe, role_scores),

@@ -12,7 +12,6 @@ from orcasaq.errors import OrcaError, some
 from orcasaq.planning.layout import Layout
 from orcasaq.planning.tensors import ModelTensor
 from orcasaq.planning.tracing.arranging import as_released
-from orcasaq.progress import tell
 
 from .experts import Experts
 from .modules import Linear
@@ -35,7 +34,6 @@ def bind_sites(model: Any, layout: Layout, dtype: torch.dtype, device: torch.dev
     language_model = language_model_of(model)
     _tie_head(language_model, sites, layout)
     _refuse_unfilled(language_model, sites, layout)
-    _warn_of_unused(sites, layout)
     # Users' metrics send inputs to model.device, which is that of the first parameter, loaded or not.
     marker = torch.empty(0, dtype=dtype, device=device)
     language_model.register_parameter("device_marker", nn.Parameter(marker, requires_grad=False))
@@ -193,7 +191,8 @@ def _refuse_unfilled(model: Any, sites: list[Site], layout: Layout) -> None:
         raise OrcaError(f"{layout.source.store.name} lacks {some(missing)}, which transformers' model needs")
 
 
-def _warn_of_unused(sites: list[Site], layout: Layout) -> None:
+def unused_tensors(sites: list[Site], layout: Layout) -> list[str]:
+    """Those of the decoder for which transformers' model has no place."""
     bound: set[ModelTensor] = set()
     for site in sites:
         bound.update(site.tensors, site.forms)
@@ -202,5 +201,4 @@ def _warn_of_unused(sites: list[Site], layout: Layout) -> None:
         is_in_decoder = tensor.layer is not None and not layout.is_mtp(tensor.name)
         if is_in_decoder and tensor not in bound and layout.split(tensor):
             unused.append(tensor.name)
-    if unused:
-        tell(f"Warning: transformers' model runs without {some(unused)}.")
+    return unused

@@ -39,7 +39,6 @@ def write_calibrated(
                 _write(writer, rows, outputs[rows.tensor])
                 coverage = coverage or rows.coverage
         job.add(Receipt(key_of(layer), writer.written, coverage=coverage))
-        job.committer.confirm()
         job.committer.commit()
 
 

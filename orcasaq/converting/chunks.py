@@ -92,6 +92,12 @@ class Chunk(NamedTuple):
         first = self.steps[0].extent.span
         return first._replace(stop=self.steps[-1].extent.span.stop)
 
+    @property
+    def importance_crc(self) -> int:
+        """Of the column weights that its rounding rests on. They come from norms, which may lie anywhere."""
+        crcs = [piece.treatment.importance_crc for step in self.steps for piece in step.pieces]
+        return zlib_ng.crc32(np.array(crcs, "<u4").data)
+
     def spans(self) -> Iterator[Span]:
         for step in self.steps:
             yield step.extent.span

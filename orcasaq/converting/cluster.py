@@ -7,10 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, get_worker
 
 from ..artifact.naming import JOURNAL
 from ..errors import OrcaError
+from ..stopping import stopping_when
 from ..threads import Item, Result
 
 CONNECT_SECONDS = 10
@@ -80,4 +81,8 @@ class _Call:
             raise OrcaError(
                 f"a worker can't see {self._out}: it must be on shared storage, at the same path on every machine"
             )
-        return self._function(self._item)
+        # dask lets a cancelled task run on, and this one may be a whole shard, in a folder that is no longer locked.
+        worker = get_worker()
+        task = worker.state.tasks[worker.get_current_task()]
+        with stopping_when(lambda: task.state == "cancelled"):
+            return self._function(self._item)

@@ -13,26 +13,31 @@ _FLUSHES_AT_ONCE = 8
 
 
 class Committer:
-    """A receipt is recorded once it is confirmed, which for a streamed shard waits for the shard's hash."""
+    """Work on a streamed source is recorded only when every shard that it rests on has passed its hash."""
 
     def __init__(self, journal: Journal, folders: dict[Build, Path]) -> None:
         self._journal = journal
         self._folders = folders
         self._unflushed: set[Path] = set()
-        self._unconfirmed: list[Receipt] = []
+        self._held: list[tuple[str, Receipt]] = []  # Each with the shard that it waits for.
+        self._passed = ""
         self._confirmed: list[Receipt] = []
         self._last_commit = time.monotonic()
 
-    def add(self, receipt: Receipt) -> None:
+    def add(self, receipt: Receipt, awaited: str) -> None:
         for build, folder in self._folders.items():
             shards = {build.tensors[name].file for name in receipt.written[build.name].shares}
             self._unflushed.update(folder / shard for shard in shards)
-        self._unconfirmed.append(receipt)
+        if awaited <= self._passed:
+            self._confirmed.append(receipt)
+        else:
+            self._held.append((awaited, receipt))
 
-    def confirm(self) -> None:
-        """All that has been added."""
-        self._confirmed += self._unconfirmed
-        self._unconfirmed = []
+    def note_passed(self, shard: str) -> None:
+        """It stands for every shard before it too."""
+        self._passed = shard
+        self._confirmed += [receipt for awaited, receipt in self._held if awaited <= shard]
+        self._held = [(awaited, receipt) for awaited, receipt in self._held if awaited > shard]
 
     def commit_if_due(self) -> None:
         if time.monotonic() - self._last_commit >= COMMIT_SECONDS:

@@ -3,9 +3,7 @@
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from ..artifact.manifest import Settings
 from ..documents import prepare_folder
 from ..errors import OrcaError, some
 from ..planning.plan import Plan
@@ -14,11 +12,11 @@ from ..rounding.calibration import Calibrator
 from ..verifying.identity import SourceIdentity
 from .calibrated import write_calibrated
 from .chunks import Chunks, outputs_by_tensor
-from .destination import START_AGAIN, Destination, before_a_fit, differences
+from .destination import START_AGAIN, Destination, before_a_fit
 from .finish import settings_of
-from .job import Job
+from .job import Job, difference_in_builds
 from .journal import Journal
-from .resuming import keep_earlier_chunks
+from .resuming import keep_earlier_chunks, ledger_receipt
 from .stretches import convert_batch, in_batches
 from .workers import Workers
 
@@ -29,7 +27,8 @@ def check_destination(priors: Plan, out: Path, calibrator: Calibrator, *, force:
     with closing(Journal(out)) as journal:
         settings = {build.name: settings_of(build, calibrator.text) for build in priors.builds}
         if journal.job and not force:
-            if not is_resumed or not _may_be_this_job(journal.job, settings):
+            known = {name: before_a_fit(its_settings) for name, its_settings in settings.items()}
+            if not is_resumed or difference_in_builds(journal.job, known):
                 raise OrcaError(f"{out} holds another unfinished job. {START_AGAIN}")
         elif not is_resumed:
             job = Job(priors, out.resolve(), journal, calibrator.text, force=force, progress=False)
@@ -40,13 +39,6 @@ def check_destination(priors: Plan, out: Path, calibrator: Calibrator, *, force:
             destination.refuse_other_contents()
             for its_settings in settings.values():
                 destination.refuse_other_settings(its_settings)
-
-
-def _may_be_this_job(begun: dict[str, Any], settings: dict[str, Settings]) -> bool:
-    builds = begun["builds"]
-    if not isinstance(builds, dict) or builds.keys() != settings.keys():
-        return False
-    return not any(differences(builds[name], before_a_fit(settings[name])) for name in settings)
 
 
 def write_builds(
@@ -92,10 +84,13 @@ def _convert_chunks(job: Job, chunks: Chunks, kept: dict[str, int], workers: Wor
     outcomes = workers.map(partial(convert_batch, source.store, workers.are_remote), batches)
     # Closing the outcomes stops the workers, which must happen before the folder is unlocked.
     with closing(outcomes), progress_bar("Converting", source.nbytes, progress, initial=sum(kept.values())) as bar:
-        for receipts, is_confirmed in outcomes:
-            for receipt in receipts:
-                job.add(receipt)
+        for outcome in outcomes:
+            source.store.ledgers.take_in(outcome.ledgers)
+            if outcome.passed:
+                job.add(ledger_receipt(source.store, outcome.passed))
+                job.committer.note_passed(outcome.passed)
+            for receipt in outcome.receipts:
+                job.add(receipt, outcome.awaited)
                 bar.update(receipt.source_bytes)
-            if is_confirmed:
-                job.committer.confirm()
             job.committer.commit_if_due()
+    job.committer.note_passed(source.shards[-1])  # Those that weren't streamed had passed in an earlier run.

@@ -101,12 +101,12 @@ class Job:
         for name, written in self._written.items():
             written.update(receipt.written[name])
 
-    def add(self, receipt: Receipt) -> None:
+    def add(self, receipt: Receipt, awaited: str = "") -> None:
         """Work that was just done. Its receipt names every build of this run, even one that it wrote nothing of."""
         for name in self._written:
             receipt.written.setdefault(name, Checksums())
         self.count(receipt)
-        self.committer.add(receipt)
+        self.committer.add(receipt, awaited)
 
     def finish(self, source_checksum: str) -> None:
         source = record_source(self._source, source_checksum)
@@ -156,13 +156,8 @@ class Job:
 
     def _difference_from(self, begun: dict[str, Any]) -> str | None:
         wanted = self._description()
-        if not isinstance(begun["builds"], dict):
-            return "OrcaSAQ version"
-        if begun["builds"].keys() != wanted["builds"].keys():
-            return "set of widths"
-        for name, settings in wanted["builds"].items():
-            if changed := differences(begun["builds"][name], settings):
-                return some(changed)
+        if difference := difference_in_builds(begun, wanted["builds"]):
+            return difference
         if begun.get("source") != wanted["source"]:
             return "source"
         if begun.get("layout") != wanted["layout"]:
@@ -171,3 +166,15 @@ class Job:
 
     def refuse_as_other(self, difference: str) -> None:
         raise OrcaError(f"{self.out} holds an unfinished job with a different {difference}. {START_AGAIN}")
+
+
+def difference_in_builds(begun: dict[str, Any], wanted: dict[str, dict[str, Any]]) -> str | None:
+    """Between a journal's job and these settings, by build. Only the settings that are given count."""
+    if not isinstance(begun["builds"], dict):
+        return "OrcaSAQ version"
+    if begun["builds"].keys() != wanted.keys():
+        return "set of widths"
+    for name, settings in wanted.items():
+        if changed := differences(begun["builds"][name], settings):
+            return some(changed)
+    return None

@@ -19,7 +19,7 @@ from ..verifying.survey import Survey
 
 @dataclass
 class Receipt:
-    """What one chunk, or one calibrated layer, read and wrote."""
+    """What one chunk or one calibrated layer read and wrote, or what was in a shard that passed its hash."""
 
     key: str
     written: dict[str, Checksums]  # By build.
@@ -27,6 +27,8 @@ class Receipt:
     inputs_crc: int = 0
     survey: Survey = field(default_factory=Survey)
     coverage: Coverage | None = None
+    importance_crc: int = 0
+    ledger: str = ""  # In hexadecimal.
 
 
 class Journal:

@@ -50,6 +50,7 @@ def keep_earlier_chunks(job: Job, chunks: Chunks, workers: Workers, progress: bo
     if not job.journal.has_earlier_work:
         return kept
     source = job.plan.layout.source
+    _recall_ledgers(job)
     findings = workers.map(partial(_examine, source.store), _claims(job, chunks))
     with closing(findings), progress_bar("Checking earlier work", source.nbytes, progress) as bar:
         for receipt, finding in findings:
@@ -60,6 +61,23 @@ def keep_earlier_chunks(job: Job, chunks: Chunks, workers: Workers, progress: bo
                 kept[receipt.key] = receipt.source_bytes
             bar.update(receipt.source_bytes)
     return kept
+
+
+def ledger_receipt(store: Store, shard: str) -> Receipt:
+    """For a shard that has passed its hash, so that a later run can check what it reads of it again."""
+    ledger = store.ledgers.export([shard]).get(shard, b"")
+    return Receipt(_ledger_key(store, shard), {}, ledger=ledger.hex())
+
+
+def _recall_ledgers(job: Job) -> None:
+    source = job.plan.layout.source
+    for shard in source.shards:
+        if receipt := job.journal.earlier_receipt(_ledger_key(source.store, shard)):
+            source.store.ledgers.take_in({shard: bytes.fromhex(receipt.ledger)})
+
+
+def _ledger_key(store: Store, shard: str) -> str:
+    return f"ledger of {shard} at {store.revision}"
 
 
 def claimed_outputs(job: Job, receipt: Receipt) -> list[Written] | None:
@@ -91,8 +109,12 @@ def _claims(job: Job, chunks: Chunks) -> Iterator[_Claim]:
     source_is_unchanged = job.source_is_unchanged
     for chunk in chunks:
         receipt = job.journal.earlier_receipt(chunk.key)
-        if receipt and (written := claimed_outputs(job, receipt)) is not None:
-            yield _Claim(receipt, written, None if source_is_unchanged else chunk)
+        if receipt is None or (written := claimed_outputs(job, receipt)) is None:
+            continue
+        if not source_is_unchanged:
+            yield _Claim(receipt, written, chunk)
+        elif receipt.importance_crc == chunk.importance_crc:  # Or a norm was damaged on the way, then or now.
+            yield _Claim(receipt, written, None)
 
 
 def _examine(store: Store, claim: _Claim) -> tuple[Receipt, _Finding]:

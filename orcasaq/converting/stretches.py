@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..formats.safetensors import Span
 from ..source.store import Store
+from ..stopping import raise_if_stopped
 from ..threads import default_threads
 from ..verifying import survey
 from .chunks import Chunk
@@ -23,44 +24,51 @@ class Stretch(NamedTuple):
 
     span: Span
     chunk: Chunk | None
-    is_hashed: bool = True
 
 
 class Outcome(NamedTuple):
+    """Of one task. Shards are streamed in the order of their names."""
+
     receipts: list[Receipt]
-    is_confirmed: bool  # Whether these and all earlier ones rest on bytes that have no check still to pass.
+    awaited: str  # The last shard that they rest on, of those that have a hash to pass. Empty if there is none.
+    passed: str  # The shard that passed its hash with this task. Empty if none did.
+    ledgers: dict[str, bytes]  # What another machine downloaded, by shard.
 
 
 def in_batches(store: Store, chunks: Iterable[Chunk], on_a_cluster: bool) -> Iterator[list[Stretch]]:
     """The workers' tasks. On a cluster, a streamed shard is one: its hash and its signed URL stay on one machine."""
+    if store.folder:
+        yield from ([Stretch(chunk.span, chunk)] for chunk in chunks)
+        return
     for file, its_chunks in groupby(chunks, lambda chunk: chunk.span.file):
-        if store.running_hash(file):
-            stretches = _whole_shard(file, store.size(file), its_chunks)
-        else:
-            stretches = (Stretch(chunk.span, chunk, is_hashed=False) for chunk in its_chunks)
-        if on_a_cluster and not store.folder:
+        stretches = _whole_shard(file, store.size(file), its_chunks)
+        if on_a_cluster:
             yield list(stretches)
         else:
             yield from ([stretch] for stretch in stretches)
 
 
-def convert_batch(store: Store, must_flush: bool, batch: list[Stretch]) -> Outcome:
+def convert_batch(store: Store, on_a_cluster: bool, batch: list[Stretch]) -> Outcome:
     file, _, reached = batch[-1].span
-    running_hash = store.running_hash(file) if batch[-1].is_hashed else None
+    running_hash = store.running_hash(file)
     receipts = []
-    for span, chunk, _ in batch:
+    files_read = set()
+    for span, chunk in batch:
         spans = list(chunk.spans()) if chunk else []
-        if running_hash is None:
-            read = store.prefetch(spans)
-        else:
-            read = store.prefetch([span, *spans])
+        files_read |= {each.file for each in spans}
+        read = store.prefetch([span, *spans] if running_hash else spans)
+        if running_hash:
             running_hash.add(span, read(span))
-            # This hash doesn't cover scales in another shard, so those have to come twice the same.
-            store.prefetch(other for other in spans if other.file != file)
         if chunk:
             with nullcontext() if store.folder else _cores:
-                receipts.append(convert_chunk(read, must_flush, chunk))
-    return Outcome(receipts, running_hash is None or reached == store.size(file))
+                raise_if_stopped()
+                receipts.append(convert_chunk(read, on_a_cluster, chunk))
+    return Outcome(
+        receipts,
+        awaited=max(filter(store.running_hash, files_read), default=""),
+        passed=file if running_hash and reached == store.size(file) else "",
+        ledgers=store.ledgers.export(files_read) if on_a_cluster else {},
+    )
 
 
 def _whole_shard(file: str, size: int, chunks: Iterable[Chunk]) -> Iterator[Stretch]:

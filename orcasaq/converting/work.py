@@ -29,7 +29,7 @@ class _Inputs:
 
     def __init__(self, read: Read, chunk: Chunk) -> None:
         self.survey = Survey()
-        self.crc = 0
+        self.crc = chunk.importance_crc
         self._chunk = chunk
         self._read = read
 
@@ -45,7 +45,6 @@ class _Inputs:
                 for span in piece.side_spans:
                     held[span] = self._read(span)
                     self.crc = zlib_ng.crc32(held[span], self.crc)
-                self.crc = zlib_ng.crc32(piece.treatment.importance_crc.to_bytes(4), self.crc)
                 yield _Loaded(piece, held.__getitem__, extent_crc if own == extent.span else None)
 
 
@@ -60,7 +59,9 @@ def convert_chunk(read: Read, must_flush: bool, chunk: Chunk) -> Receipt:
     if must_flush:
         for shard in writer.shards:
             flush(shard)
-    return Receipt(chunk.key, writer.written, chunk.nbytes, inputs.crc, inputs.survey)
+    return Receipt(
+        chunk.key, writer.written, chunk.nbytes, inputs.crc, inputs.survey, importance_crc=chunk.importance_crc
+    )
 
 
 def inputs_crc(store: Store, chunk: Chunk) -> int:

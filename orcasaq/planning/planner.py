@@ -1,6 +1,7 @@
 """From a user's arguments to a plan."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 from ..errors import OrcaError
 from ..runtimes.check import UNCHECKED, check_planned
@@ -12,7 +13,7 @@ from .families.family import find_family
 from .layout import Layout
 from .plan import Build, Plan
 from .policy import ChosenPolicy, load_policy
-from .remarks import notes_on_memory, notes_on_release, warnings_about
+from .remarks import loses_tower, notes_on_memory, notes_on_release, warnings_about
 from .request import Request
 from .selection import Selection
 from .sizing import Sizer
@@ -35,6 +36,7 @@ def make_plan(request: Request) -> Plan:
 
     checkpoint = open_checkpoint(request.source, request.revision)
     layout = find_layout(checkpoint, find_family(checkpoint.config["model_type"], request.family), choices)
+    _refuse_needless_loss_of_tower(layout)
     side_files = read_side_files(checkpoint)
     if layout.trace:
         side_files[LAYOUT] = layout.trace.to_bytes()
@@ -92,6 +94,14 @@ def with_loading_checked(plan: Plan, runtime_check: bool) -> Plan:
     if loading.runtime is None:
         return replace(plan, warnings=(*plan.warnings, loading.note))
     return replace(plan, notes=(*plan.notes, loading.note), runtime=loading.runtime, checked=tuple(loading.checked))
+
+
+def _refuse_needless_loss_of_tower(layout: Layout) -> None:
+    if loses_tower(layout) and not find_spec("mlx_vlm"):
+        raise OrcaError(
+            f"{layout.source.store.name} has a vision tower, and keeping it takes mlx-vlm: install OrcaSAQ with its "
+            "`vlm` extra. For a text-only build, give a family file (--family) that says `runtimes: [mlx-lm]`"
+        )
 
 
 def _refuse_mostly_float(build: Build, selection: Selection) -> None:

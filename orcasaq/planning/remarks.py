@@ -63,8 +63,13 @@ def warnings_about(builds: Sequence[Build], side_files: dict[str, bytes], is_cal
         )
     if not has_tokenizer(side_files):
         yield "The source has no tokenizer files, so its builds can't generate text or be published."
-    if layout.trace and layout.inventory.has_tower and layout.runtime != "mlx-vlm" and layout.why_not_traced:
+    if loses_tower(layout):
         yield f"The builds have no vision tower, which needs mlx-vlm. {layout.why_not_traced}."
+
+
+def loses_tower(layout: Layout) -> bool:
+    """Because mlx-vlm couldn't trace it, and not because a family file asked for mlx-lm."""
+    return bool(layout.trace and layout.inventory.has_tower and layout.runtime != "mlx-vlm" and layout.why_not_traced)
 
 
 def _label(build: Build) -> str:

@@ -51,6 +51,7 @@ def summarize_build(build: Build, cache: Cache) -> BuildSummary:
         cache_bytes=cache.nbytes,
         fits_mac_memory_gb=[mac.memory_gb for mac in macs_with_room(build.loaded_bytes, cache.nbytes)],
         memory_note=build.layout.family.memory_note,
+        family_note=build.layout.family.note,
         likely_poor=not build.rounding.needs_data and is_likely_poor(build),
         roles=_roles(build),
     )

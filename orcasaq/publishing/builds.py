@@ -55,8 +55,6 @@ def read_local_build(folder: Path, manifest: Manifest) -> LocalBuild:
     if evaluation and (reason := reason_to_withhold(evaluation, Folder(folder))):
         evaluation = None
         notes.append(f"The {manifest.label} build's evaluation is left off the card and isn't uploaded: {reason}.")
-    if evaluation is None and manifest.summary.likely_poor:
-        notes.append(f"The {manifest.label} build is likely to be poor, and unmeasured. Run `orcasaq eval` on it.")
     runtime = manifest.runtime
     checked = manifest.checked
     if runtime is None:

@@ -99,6 +99,7 @@ def _running_section(target: Target, here: list[Width]) -> Iterator[str]:
             yield code_block("sh", _run_commands(target, width, width.runtime))
             yield _checked_runtimes(width)
             break
+    yield from dict.fromkeys(text(note) for width in here if (note := width.manifest.summary.family_note))
     unloaded = [width for width in here if not width.runtime]
     if unloaded:
         yield f"No runtime was seen to load these weights: {labels_of(unloaded)}."

@@ -12,6 +12,7 @@ from ..source.hub.repo import TIMEOUT
 from ..source.hub.retrying import persistently
 
 FILES_IN_A_COMMIT = 50  # The Hub checks each one, gives up after 60 s, and advises 50 to 100.
+_IN_PARTS = " with OrcaSAQ, in parts"
 
 
 def head_of(api: HfApi, repo: str) -> str:
@@ -22,24 +23,37 @@ def commit_at_once(api: HfApi, repo: str, operations: Sequence[CommitOperation],
     """Returns main's new commit. What is too much for one is gathered in a pull request, which is then merged."""
     if len(operations) <= FILES_IN_A_COMMIT:
         return _commit(api, repo, operations, message, parent)
+    title = message + _IN_PARTS
+    try:
+        _gather_and_merge(api, repo, operations, title, parent)
+    except Exception:
+        _close_leftovers(api, repo)
+        raise
+    _close_leftovers(api, repo)
+    return head_of(api, repo)
+
+
+def _gather_and_merge(api: HfApi, repo: str, operations: Sequence[CommitOperation], title: str, parent: str) -> None:
     starts = range(0, len(operations), FILES_IN_A_COMMIT)
     batches = (operations[start : start + FILES_IN_A_COMMIT] for start in starts)
-    opening = _open_pull_request(api, repo, batches, message, parent)
+    opening = _open_pull_request(api, repo, batches, title, parent)
     if opening is None:
-        return parent
+        return
     assert opening.pr_num is not None
-    try:
-        tip = opening.oid
-        for batch in batches:
-            tip = _commit(api, repo, batch, message, tip, opening.pr_revision)
-        if head_of(api, repo) != parent:
-            raise OrcaError(f"someone has committed to {repo} since it was checked. Run the same command again")
-    except Exception:
-        with suppress(*FAILURES):  # If it stays open, it changes nothing.
-            api.change_discussion_status(repo, opening.pr_num, "closed")
-        raise
+    tip = opening.oid
+    for batch in batches:
+        tip = _commit(api, repo, batch, title, tip, opening.pr_revision)
+    if head_of(api, repo) != parent:
+        raise OrcaError(f"someone has committed to {repo} since it was checked. Run the same command again")
     persistently(partial(_merge, api, repo, opening.pr_num))
-    return head_of(api, repo)
+
+
+def _close_leftovers(api: HfApi, repo: str) -> None:
+    """Our pull requests that weren't merged, in this run or an interrupted one. If they stay, they change nothing."""
+    with suppress(*FAILURES):
+        for each in list(api.get_repo_discussions(repo, discussion_type="pull_request", discussion_status="open")):
+            if each.title.endswith(_IN_PARTS):
+                api.change_discussion_status(repo, each.num, "closed")
 
 
 def _open_pull_request(

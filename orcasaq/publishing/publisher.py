@@ -62,12 +62,9 @@ def publish_builds(
                 persistently(ModelCard(card.text).validate)
         changes.append(Change(target, remote, card))
 
-    notes = _notes(changes, base_model)
-    new_bytes = sum(sum(change.sizes.values()) for change in changes)
-    if not public and (warning := quota_warning(None if dry_run else api, repo.partition("/")[0], new_bytes)):
-        notes.append(warning)
-        if not dry_run:  # The notes come too late to stop.
-            tell(f"Warning: {warning}")
+    warnings = _warnings(None if dry_run else api, changes, public)
+    if warnings and not dry_run:  # The notes come too late to stop.
+        tell("\n".join(f"Warning: {warning}" for warning in warnings))
 
     repos = []
     for change in changes:
@@ -76,7 +73,7 @@ def publish_builds(
             with hub_errors(change.target.repo, "A rerun doesn't resend the shards that have arrived"):
                 commit = upload(api, change, public)
         repos.append(_report(api, change, public, commit))
-    return Publication(repos=repos, notes=notes).model_dump()
+    return Publication(repos=repos, notes=warnings + _notes(changes, base_model)).model_dump()
 
 
 def _checked_remote(api: HfApi, target: Target, public: bool) -> Remote:
@@ -97,6 +94,21 @@ def _report(api: HfApi, change: Change, public: bool, commit: str | None) -> Pub
         commit=commit,
         card=change.card.text,
     )
+
+
+def _warnings(api: HfApi | None, changes: list[Change], public: bool) -> list[str]:
+    warnings = []
+    for change in changes:
+        for build in change.target.builds:
+            if build.is_suspect:
+                warnings.append(
+                    f"The {build.label} build is likely to be poor, and unmeasured. Run `orcasaq eval` on it."
+                )
+    owner = changes[0].target.repo.partition("/")[0]
+    new_bytes = sum(sum(change.sizes.values()) for change in changes)
+    if not public and (warning := quota_warning(api, owner, new_bytes)):
+        warnings.append(warning)
+    return warnings
 
 
 def _notes(changes: list[Change], base_model: str | None) -> list[str]:

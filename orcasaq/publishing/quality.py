@@ -42,6 +42,8 @@ def quality_section(widths: list[Width], has_plot: bool) -> Iterator[str]:
         yield f"Measured on too little text to say how precise the figures are: {labels_of(without_intervals)}."
     if unmeasured:
         yield f"Not measured: {labels_of(unmeasured)}."
+    if poor := [width for width in widths if width.is_suspect]:
+        yield f"Likely to be poor, with so few bits and no calibration: {labels_of(poor)}."
     if has_plot:
         yield f"![Size against KL divergence]({EVALUATION_PLOT})"
 

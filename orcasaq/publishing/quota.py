@@ -6,7 +6,7 @@ from huggingface_hub import HfApi
 
 from ..errors import size_text
 from ..source.hub.failures import FAILURES
-from ..source.hub.retrying import persistently
+from ..source.hub.retrying import FIRST_CONTACT, persistently
 
 FREE_PRIVATE_BYTES = 100 * 10**9
 
@@ -15,11 +15,11 @@ def quota_warning(api: HfApi | None, owner: str, new_bytes: int) -> str | None:
     """With no `api`, or a token that can't see the account, it goes by the upload alone."""
     stored = 0
     if api:
-        with suppress(*FAILURES):
-            is_own, is_paid = persistently(lambda: _account(api, owner))
+        with suppress(*FAILURES, ValueError, KeyError):  # A mirror may answer with anything.
+            is_own, is_paid = persistently(lambda: _account(api, owner), FIRST_CONTACT)
             if is_paid:
                 return None
-            repos = persistently(lambda: list(api.list_user_repos(None if is_own else owner)))
+            repos = persistently(lambda: list(api.list_user_repos(None if is_own else owner)), FIRST_CONTACT)
             stored = sum(repo.storage for repo in repos if repo.visibility != "public")
     if stored + new_bytes <= FREE_PRIVATE_BYTES:
         return None

@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from ..source.hub.retrying import persistently
 from .card import Card
 from .commits import commit_at_once, head_of
-from .remote import Remote
+from .remote import Remote, inspect_repo
 from .targets import Target
 from .widths import labels_of
 
@@ -44,9 +44,7 @@ def upload(api: HfApi, change: Change, public: bool) -> str:
     repo = change.target.repo
     parent = change.remote.commit
     if not change.remote.exists:
-        # Without exist_ok: a repo that has appeared since the check must not be written to.
-        persistently(partial(api.create_repo, repo, private=not public))
-        parent = head_of(api, repo)
+        parent = _create(api, change.target, public)
     build_files = [CommitOperationAdd(name, path) for name, path in change.target.files.items()]
     for start in range(0, len(build_files), FILES_AT_ONCE):
         persistently(partial(api.preupload_lfs_files, repo, build_files[start : start + FILES_AT_ONCE]))
@@ -54,3 +52,18 @@ def upload(api: HfApi, change: Change, public: bool) -> str:
     deletions = [CommitOperationDelete(name) for name in change.deleted]
     message = f"Publish {labels_of(change.target.builds)}"
     return commit_at_once(api, repo, [*deletions, *build_files, *card_files], message, str(parent))
+
+
+def _create(api: HfApi, target: Target, public: bool) -> str:
+    """Returns its first commit. Not with exist_ok: a repo that has appeared since the check must not be written to."""
+    tries = 0
+
+    def try_once() -> None:
+        nonlocal tries
+        tries += 1
+        found = inspect_repo(api, target, public) if tries > 1 else Remote()
+        if not found.exists or found.superseded or found.kept:  # An empty one is from a try whose answer was lost.
+            api.create_repo(target.repo, private=not public)
+
+    persistently(try_once)
+    return head_of(api, target.repo)

@@ -23,6 +23,11 @@ class Width:
         return self.manifest.label
 
     @property
+    def is_suspect(self) -> bool:
+        """Likely to be poor, with no figures to say otherwise."""
+        return self.evaluation is None and self.manifest.summary.likely_poor
+
+    @property
     def hub_source(self) -> str | None:
         """The source's Hub id, unless it was a local folder."""
         name = self.manifest.source.name

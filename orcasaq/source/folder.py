@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import OrcaError
 from ..formats.safetensors import Read, Span
+from .integrity import Ledgers
 
 _WORTH_A_CALL = 8192  # Bytes that take about as long to copy as a system call does.
 _LONGEST_RUN = 1 << 20
@@ -56,6 +57,10 @@ class Folder:
             return memoryview(read_shared(run))[span.start - run.start : span.stop - run.start]
 
         return serve
+
+    @property
+    def ledgers(self) -> Ledgers:
+        return Ledgers(self.size)
 
     def running_hash(self, file: str) -> None:
         return None

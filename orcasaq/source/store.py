@@ -6,7 +6,7 @@ from typing import Protocol
 
 from ..errors import OrcaError
 from ..formats.safetensors import Read, Span
-from .integrity import RunningHash
+from .integrity import Ledgers, RunningHash
 
 MAX_SIDE_FILE_BYTES = 500_000_000
 LFS_POINTER = b"version https://git-lfs"
@@ -19,6 +19,10 @@ class Store(Protocol):
     revision: str | None
     files: list[str]
     folder: Path | None
+
+    @property
+    def ledgers(self) -> Ledgers:
+        """Of what `prefetch` has downloaded."""
 
     def size(self, file: str) -> int: ...
 

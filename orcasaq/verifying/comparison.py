@@ -204,9 +204,10 @@ def _reproduction_fault(
 
 def _rounding_fault(action: Quantize, piece: BuiltRows, read: Read, read_build: Read) -> str | None:
     slab = _slab_of(piece)
+    rounded = piece.codes(read_build) if action.quant.is_affine else Encoded.unscaled(piece.values(read_build))
     with naming_non_finite(slab.weight.stored):
         matrix = slab.encoded(read)
-        error, length = compare(matrix, action.dtype, piece.codes(read_build))
+        error, length = compare(matrix, action.dtype, rounded)
         # Some rows have less error than all do. What even that allows needs no more rounding.
         for rows in (ceil_div(len(matrix.codes), _FIRST_ROUNDED), len(matrix.codes)):
             allowed = _allowed_error(_nearest_error(matrix.first_rows(rows), action), length)

@@ -17,7 +17,7 @@ from ...formats.dtypes import ceil_div
 from ...formats.safetensors import Read, Span
 from ...stopping import Pool
 from ..folder import Folder, read_file
-from ..integrity import Ledger, PublishedHash, RunningHash
+from ..integrity import Ledgers, PublishedHash, RunningHash
 from ..prefetching import merge, read_run, serve_from
 from ..store import Store
 from .failures import FAILURES, describe_failure
@@ -46,7 +46,7 @@ class HubRepo:
         self._cached: dict[str, Path | None] = {}
         self._remotes: dict[str, RemoteFile] = {}
         self._running: dict[str, RunningHash] = {}
-        self._ledgers: dict[str, Ledger] = {}
+        self.ledgers = Ledgers(self.size)
 
     @classmethod
     def of(cls, name: str, info: hub.ModelInfo) -> "HubRepo":
@@ -79,10 +79,10 @@ class HubRepo:
             if self.local_path(run.file):
                 bodies[run] = read_run(self.read, run)
             else:
-                streamed.append(self._ledger(run.file).whole_blocks(run))
+                streamed.append(self.ledgers.whole_blocks(run))
         runs = merge(streamed, 0)
         for run, body in zip(runs, self._download(runs)):
-            self._ledger(run.file).note(run, body)
+            self.ledgers.note(run, body)
             bodies[run] = body
         return serve_from(bodies)
 
@@ -97,9 +97,6 @@ class HubRepo:
             found = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
             self._cached.setdefault(file, Path(found) if isinstance(found, str) else None)
         return self._cached[file]
-
-    def _ledger(self, file: str) -> Ledger:
-        return self._ledgers.get(file) or self._ledgers.setdefault(file, Ledger(self.size(file)))
 
     def _download(self, runs: list[Span]) -> list[memoryview]:
         """In parts, over several connections."""

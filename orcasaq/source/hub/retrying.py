@@ -17,6 +17,7 @@ FIRST_CONTACT = 4  # For a command's first request. A machine that is offline sh
 LONGEST_ASKED_WAIT = 65 * 60  # The Hub counts commits by the hour.
 _FIRST_WAIT = 0.25
 _LONGEST_WAIT = 10
+_LONGEST_FAILURE = 60  # A try that took longer, such as an upload, was working for the rest of that time.
 _CAUSE_SHOWN = 50
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _LOST_CONNECTION = (
@@ -35,21 +36,25 @@ def persistently(request: Callable[[], Result], patience: float | None = None) -
     """Raises a failure that waiting can't cure, or the last one after `patience` seconds of others."""
     global _resume_at
     patience = PATIENCE if patience is None else patience
-    began = monotonic()
+    failing_for = 0.0
+    asked_in_all = 0.0
     wait = _FIRST_WAIT
     while True:
         while (held := _resume_at - monotonic()) > 0:
             pause(held)
+        began = monotonic()
         try:
             result = abandonably(request)
         except Exception as error:
             cause = root_of(error)
             asked = _asked_wait(getattr(cause, "response", None))
-            waited = monotonic() - began
-            is_too_long = waited + asked > LONGEST_ASKED_WAIT if asked else waited > patience
+            asked_in_all += asked
+            is_too_long = asked_in_all > LONGEST_ASKED_WAIT if asked else failing_for > patience
             if is_too_long or not _may_pass(cause):
                 raise
             explain_wait(_reason(cause, asked))
+            # Its frames hold the request's buffer, in a cycle that could wait long to be collected.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
         else:
             if monotonic() >= _resume_at:
                 explain_wait("")
@@ -57,6 +62,7 @@ def persistently(request: Callable[[], Result], patience: float | None = None) -
         if asked:
             _resume_at = max(_resume_at, monotonic() + asked)
         else:
+            failing_for += min(monotonic() - began, _LONGEST_FAILURE) + wait
             pause(wait)
             wait = min(2 * wait, _LONGEST_WAIT)
 
