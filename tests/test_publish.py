@@ -620,7 +620,7 @@ def test_a_build_that_no_runtime_loads_gets_no_command(widths, publish, config, 
     assert reason not in unloaded
     assert "mlx_lm.generate --model me/tiny-2bit" in loaded
     assert "No runtime" not in loaded
-    note, _likely_poor = result["notes"]
+    _likely_poor, note = result["notes"]
     assert note.startswith(f"The card gives no command to run the 4-bit build. {reason}")
 
 
