@@ -7,10 +7,9 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from .source.store import Store
-from .stopping import Pool
+from .stopping import Pool, Result
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 HUB_THREADS = 8  # Each holds one chunk of the download in memory.
 

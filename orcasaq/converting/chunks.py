@@ -114,7 +114,7 @@ def outputs_by_tensor(folders: dict[Build, Path]) -> dict[ModelTensor, tuple[Out
 
 
 class Chunks:
-    """A job's chunks. Together they cover every byte of it once.
+    """A job's chunks. Together they cover every byte of the source's tensors once.
 
     What is calibrated is only surveyed here.
     """
@@ -157,8 +157,6 @@ class Chunks:
                 yield step, step.extent.span.nbytes
 
     def _steps(self, stored: Stored, dense: Dense | None) -> list[Step]:
-        if stored.name not in self._parts_by_source:  # Mostly scales.
-            return _unused(stored, stored.start, stored.span.stop, dense)
         steps: list[Step] = []
         reached = stored.start
         for piece in self._pieces_in_order(stored):
@@ -175,7 +173,7 @@ class Chunks:
 
     def _pieces_in_order(self, stored: Stored) -> list[Piece]:
         pieces = []
-        for part in self._parts_by_source[stored.name]:
+        for part in self._parts_by_source.get(stored.name, ()):
             for row, slab in part.slab.pieces(_SLABS_IN_A_PIECE):
                 pieces.append(Piece(slab, part.row + row, part.treatment, slab.span, slab.side_spans()))
         return sorted(pieces, key=attrgetter("span"))

@@ -29,7 +29,8 @@ class _Inputs:
 
     def __init__(self, read: Read, chunk: Chunk) -> None:
         self.survey = Survey()
-        self.crc = chunk.importance_crc
+        self.importance_crc = chunk.importance_crc
+        self.crc = self.importance_crc
         self._chunk = chunk
         self._read = read
 
@@ -60,7 +61,7 @@ def convert_chunk(read: Read, must_flush: bool, chunk: Chunk) -> Receipt:
         for shard in writer.shards:
             flush(shard)
     return Receipt(
-        chunk.key, writer.written, chunk.nbytes, inputs.crc, inputs.survey, importance_crc=chunk.importance_crc
+        chunk.key, writer.written, chunk.nbytes, inputs.crc, inputs.survey, importance_crc=inputs.importance_crc
     )
 
 

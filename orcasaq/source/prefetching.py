@@ -9,14 +9,11 @@ from .store import Store
 LARGEST_READ = 256 << 20  # A system call can't return 2 GB.
 
 
-def read_together(read: Read, spans: Iterable[Span], widest_gap: int) -> Read:
-    """Reads them all now, and returns a reader that serves any part of them from memory."""
-    return serve_from({run: read_run(read, run) for run in merge(spans, widest_gap)})
-
-
 def read_at_once(store: Store, spans: Iterable[Span]) -> Read:
     """For bytes that are used more than once. A folder's own `prefetch` would read the large spans for each use."""
-    return read_together(store.read, spans, 0) if store.folder else store.prefetch(spans)
+    if not store.folder:
+        return store.prefetch(spans)
+    return serve_from({run: read_run(store.read, run) for run in merge(spans, 0)})
 
 
 def serve_from(bodies: dict[Span, memoryview]) -> Read:

@@ -54,8 +54,7 @@ class Slab(NamedTuple):
 
     @property
     def has_whole_rows(self) -> bool:
-        shape = self.weight.shape
-        return not self.transposed and self.columns == range(shape[-1] if shape else 1)
+        return not self.transposed and self.columns == Slab.whole(self.weight).columns
 
     @property
     def is_all_of_its_span(self) -> bool:
