@@ -57,6 +57,14 @@ def pause(seconds: float) -> None:
         time.sleep(min(left, POLL_SECONDS))
 
 
+def result_of(future: Future[Result]) -> Result:
+    """Use it for `Future.result`. Python notices a Ctrl-C that comes just as a wait begins only when that wait ends."""
+    while not future.done():
+        raise_if_stopped()
+        wait([future], POLL_SECONDS)
+    return future.result()
+
+
 def abandonably(call: Callable[[], Result]) -> Result:
     """For a call that can't be interrupted, such as a read from a silent socket. A stop leaves it to end by itself."""
     future: Future[Result] = Future()
@@ -69,13 +77,11 @@ def abandonably(call: Callable[[], Result]) -> Result:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
     try:
-        while not wait([future], POLL_SECONDS).done:
-            raise_if_stopped()
+        threading.Thread(target=run, daemon=True).start()
+        return result_of(future)
     finally:
         unwanted.set()
-    return future.result()
 
 
 def _stops() -> list[Callable[[], bool]]:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from .source.store import Store
-from .stopping import Pool, Result
+from .stopping import Pool, Result, result_of
 
 Item = TypeVar("Item")
 
@@ -34,6 +34,6 @@ def map_in_order(
         for item in items:
             queued.append(pool.submit(function, item))
             if len(queued) > threads * queued_per_thread:
-                yield queued.popleft().result()
+                yield result_of(queued.popleft())
         while queued:
-            yield queued.popleft().result()
+            yield result_of(queued.popleft())

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 
 import mlx.core as mx
@@ -97,13 +98,23 @@ def peak_megabytes(code):
     return int(result.stdout.split()[-1]) / (1e6 if sys.platform == "darwin" else 1e3)
 
 
+# The worst case, which otherwise needs bad luck: Python notes the Ctrl-C, but the main thread isn't woken by it.
+_WITH_UNLUCKY_CTRL_C = """
+import signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+import orcasaq.__main__
+"""
+
+
 def interrupt(arguments, stalled, released, env):
     """Presses Ctrl-C once a server has stalled the command, which must then end before the server lets it go."""
-    command = [sys.executable, "-m", "orcasaq", *arguments]
-    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env, preexec_fn=hear_ctrl_c)
+    command = [sys.executable, "-c", _WITH_UNLUCKY_CTRL_C, *arguments]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env)
     try:
         assert stalled.wait(120)
+        time.sleep(0.5)  # Until the main thread waits too.
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate(timeout=120)[1]
         assert process.returncode == 130

@@ -10,7 +10,7 @@ from orcasaq.planning.layout import Layout
 from orcasaq.rounding.importance import importance
 from orcasaq.source.prefetching import read_at_once
 from orcasaq.source.slabs import Slab
-from orcasaq.stopping import Pool
+from orcasaq.stopping import Pool, result_of
 from orcasaq.threads import threads_to_read
 from orcasaq.verifying.survey import Surveyor
 
@@ -88,7 +88,7 @@ class Loader:
             for parcel in parcels:
                 nbytes = parcel.nbytes
                 while len(queued) > most_ahead or (len(queued) > 1 and is_over_budget(nbytes)):
-                    yield queued.popleft()[0].result()
+                    yield result_of(queued.popleft()[0])
                 queued.append((pool.submit(self.load, parcel), nbytes))
             while queued:
-                yield queued.popleft()[0].result()
+                yield result_of(queued.popleft()[0])

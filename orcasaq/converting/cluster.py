@@ -16,7 +16,7 @@ from ..threads import Item, Result
 
 CONNECT_SECONDS = 10
 WORKER_WAIT_SECONDS = 120
-_POLL_SECONDS = 5
+_POLL_SECONDS = 1  # Ctrl-C can take as long: see `result_of`.
 _QUEUED_PER_THREAD = 4
 
 
@@ -53,7 +53,7 @@ class Cluster:
             executor.shutdown(wait=False)
 
     def _result(self, future: Future[Result]) -> Result:
-        while not wait([future], timeout=_POLL_SECONDS).done:
+        while not wait([future], _POLL_SECONDS).done:
             self._wait_for_threads()
         return future.result()
 

@@ -10,10 +10,10 @@ from ..artifact.naming import CONFIG
 from ..documents import digest, parse_json
 from ..errors import OrcaError, some
 from ..formats.safetensors import Span, Stored
-from ..stopping import Pool
+from ..threads import map_in_order
 from .folder import Folder
 from .headers import MAX_HEADER_BYTES, read_header
-from .store import Store, read_whole
+from .store import CONNECTIONS, Store, read_whole
 
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
@@ -21,7 +21,6 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NUMBERED_SHARD = re.compile(r"(?P<stem>model.*-)(?P<number>\d+)(?P<ending>-of-(?P<count>\d{1,6})\.safetensors)")
 _NUMBER = re.compile(r"\d+")
 _SAMPLE_BYTES = 256
-_REQUESTS = 24
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,7 @@ class Checkpoint:
         """Many small spans, several requests at a time."""
         if self.store.folder:
             return list(map(self.store.read, spans))
-        with Pool(_REQUESTS) as pool:
-            return list(pool.map(self._read_checked, spans))
+        return list(map_in_order(self._read_checked, spans, CONNECTIONS))
 
     def _read_checked(self, span: Span) -> bytes:
         """What is prefetched is compared with any other download of the same bytes."""
@@ -136,8 +134,7 @@ def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoi
     index = _read_index(store)
     shards = sorted(set(index.values())) if index else _find_shards(store)
     _refuse_missing_shards(source, shards, store, index or {})
-    with Pool(1 if store.folder else _REQUESTS) as pool:
-        headers = list(pool.map(partial(read_header, store), shards))
+    headers = list(map_in_order(partial(read_header, store), shards, 1 if store.folder else CONNECTIONS))
     tensors = _merge(headers, index or {})
     if not tensors:
         raise OrcaError(f"{source} holds no tensors")

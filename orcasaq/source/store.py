@@ -8,6 +8,7 @@ from ..errors import OrcaError
 from ..formats.safetensors import Read, Span
 from .integrity import Ledgers, RunningHash
 
+CONNECTIONS = 24  # The Hub's CDN caps each one. They also hide each other's round trips.
 MAX_SIDE_FILE_BYTES = 500_000_000
 LFS_POINTER = b"version https://git-lfs"
 

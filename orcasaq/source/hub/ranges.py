@@ -8,8 +8,9 @@ from typing import Any
 from huggingface_hub import HfFileMetadata, constants, get_hf_file_metadata, utils
 
 from ...stopping import raise_if_stopped
+from ..store import CONNECTIONS
 from .retrying import persistently
-from .transport import CONNECTIONS, bulk_client
+from .transport import bulk_client
 
 _LARGEST_WHOLE_FILE = 64 << 20  # Some endpoints answer a range of a small file with all of it.
 _EXPIRED = (400, 401, 403, 404, 410)  # Storage services differ.

@@ -15,15 +15,14 @@ from huggingface_hub.hf_api import RepoSibling
 from ...errors import OrcaError
 from ...formats.dtypes import ceil_div
 from ...formats.safetensors import Read, Span
-from ...stopping import Pool
+from ...stopping import Pool, result_of
 from ..folder import Folder, read_file
 from ..integrity import Ledgers, PublishedHash, RunningHash
 from ..prefetching import merge, read_run, serve_from
-from ..store import Store
+from ..store import CONNECTIONS, Store
 from .failures import FAILURES, describe_failure
 from .ranges import RemoteFile
 from .retrying import FIRST_CONTACT, persistently
-from .transport import CONNECTIONS
 
 TIMEOUT = 60  # Of a listing.
 PART_BYTES = 8 << 20  # About what one request asks for.
@@ -108,7 +107,7 @@ class HubRepo:
                     into = body[part.start - run.start : part.stop - run.start]
                     downloads.append(pool.submit(self._download_part, part, into))
             for each in downloads:
-                each.result()
+                result_of(each)
         return bodies
 
     def _download_part(self, span: Span, into: memoryview) -> None:

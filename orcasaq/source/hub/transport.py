@@ -12,7 +12,8 @@ from urllib.request import getproxies
 import urllib3
 from huggingface_hub.utils import get_session, httpx
 
-CONNECTIONS = 24  # The Hub's CDN caps each one. They also hide each other's round trips.
+from ..store import CONNECTIONS
+
 _FIRST_READ = 1 << 12
 _LARGEST_READ = 1 << 19
 
