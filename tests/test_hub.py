@@ -125,6 +125,17 @@ def test_each_shard_is_resolved_once_however_many_ranges_it_takes(hub, release, 
     assert_same_build(out, release, tmp_path)
 
 
+def test_several_widths_are_verified_in_the_download_that_one_takes(hub, out):
+    convert(REPO, out, "6,4,2")
+    served = []
+    hub.interfere = lambda _, reply: served.append(len(reply.part) if reply.file else 0) or reply
+    orcasaq.verify(out / "4bit", REPO)
+    for_one = sum(served)
+    served.clear()
+    assert len(orcasaq.verify(out, REPO)) == 3
+    assert sum(served) == for_one > 0
+
+
 def test_an_expired_url_is_resolved_once_more(hub, release, out, tmp_path):
     def expire(request, reply):
         if hub.requests.total() == 60:

@@ -145,3 +145,19 @@ def test_the_source_is_read_once_to_compare_and_to_identify(build, release, monk
     monkeypatch.setattr(os, "pread", counted)
     verify(build, release)
     assert 1 <= sum(read) / (release / "model.safetensors").stat().st_size < 1.3
+
+
+def test_among_several_widths_only_the_wrong_one_is_blamed(release, out, small_chunks):
+    def swap_experts(tensors):
+        for field in ("weight", "scales", "biases"):
+            tensors[f"{DOWN}.{field}"] = tensors[f"{DOWN}.{field}"][::-1]
+
+    convert(release, out, "6,4,3")
+    shards = list((out / "4bit").glob("*.safetensors"))
+    make_foreign(out / "4bit", swap_experts)
+    for shard in shards:
+        shard.unlink()
+    with pytest.raises(OrcaError) as raised:
+        verify(out, release)
+    _, problem = str(raised.value).splitlines()
+    assert f"{out / '4bit'}: {DOWN}.weight differs" in problem

@@ -277,7 +277,7 @@ def twin_of_build(build, release, family):
     from orcasaq.artifact.reader import BuildReader
 
     reader = BuildReader(build)
-    layout = reader.layout_of(release, None)
+    layout = reader.arrange(reader.open_source(release, None))
     twin = shutil.copytree(release, release.parent / f"{build.name}-twin")
 
     def fill(tensors):

@@ -65,14 +65,14 @@ class BuildReader:
     def tensor_bytes(self) -> int:
         return self.checkpoint.nbytes
 
-    def layout_of(self, source: str | Path, revision: str | None) -> Layout:
-        return self.arrange(self.open_source(source, revision))
-
     def open_source(self, source: str | Path, revision: str | None) -> Checkpoint:
-        """A Hub id means the revision that the build was made from, unless another is given."""
+        return open_checkpoint(source, revision or self.revision_of(source))
+
+    def revision_of(self, source: str | Path) -> str | None:
+        """A Hub id means the revision that the build was made from."""
         if self.manifest and self.manifest.source.name == source and not Path(source).exists():
-            revision = revision or self.manifest.source.revision
-        return open_checkpoint(source, revision)
+            return self.manifest.source.revision
+        return None
 
     def arrange(self, source: Checkpoint) -> Layout:
         """The source, as it was arranged for this build."""

@@ -1,5 +1,6 @@
 """`orcasaq verify`: checking finished MLX builds, ours or another tool's."""
 
+from collections import defaultdict
 from pathlib import Path
 
 from ..artifact.checksums import damaged_files
@@ -7,22 +8,28 @@ from ..artifact.manifest import read_manifest
 from ..artifact.naming import find_builds
 from ..artifact.reader import BuildReader
 from ..errors import OrcaError
-from ..planning.families.family import Family
-from ..planning.layout import Layout
 from ..planning.roles import layer_of
 from ..results import Verification
 from ..runtimes.check import UNCHECKED
-from .comparison import compare_with_source
+from ..source.checkpoint import Checkpoint, open_checkpoint
+from .comparison import Comparison, compare_with_source
 from .identity import SourceIdentity
 from .structure import index_problems, module_problems
 
 _PROBLEMS_SHOWN = 20
+_Results = dict[BuildReader, Verification]
 
 
 def verify_builds(out: str | Path, source: str | Path | None = None, revision: str | None = None) -> list[Verification]:
     """Raises, listing the problems, unless all are sound."""
-    checker = _SourceChecker(source, revision) if source is not None else None
-    results = [_verify_build(folder, checker) for folder in find_builds(out)]
+    results = [Verification(folder) for folder in find_builds(out)]
+    readable = {}
+    for result in results:
+        if reader := _check_alone(result):
+            readable[reader] = result
+    if source is not None:
+        for (its_revision, _), alike in _by_source(readable, source, revision).items():
+            _check_against(open_checkpoint(source, its_revision), alike)
     lines = []
     for result in results:
         lines += [f"{result.build}: {problem}" for problem in result.problems]
@@ -33,36 +40,40 @@ def verify_builds(out: str | Path, source: str | Path | None = None, revision: s
     return results
 
 
-class _SourceChecker:
-    """Compares builds with one source, which it surveys once for all of them."""
+def _by_source(results: _Results, source: str | Path, revision: str | None) -> dict[tuple[str | None, str], _Results]:
+    """By the source's revision, and the family that says how to read it."""
+    groups: dict[tuple[str | None, str], _Results] = defaultdict(dict)
+    for reader, result in results.items():
+        groups[revision or reader.revision_of(source), reader.family.model_dump_json()][reader] = result
+    return groups
 
-    def __init__(self, source: str | Path, revision: str | None) -> None:
-        self._source = source
-        self._revision = revision
-        self._identities: dict[tuple[str | None, str], SourceIdentity] = {}
 
-    def check(self, reader: BuildReader, result: Verification) -> None:
-        layout = reader.layout_of(self._source, self._revision)
-        identity = self._identity(layout, reader.family)
-        comparison = compare_with_source(reader, layout, identity.surveyor)
+def _check_against(source: Checkpoint, results: _Results) -> None:
+    """The source is read once for all of these builds."""
+    comparisons = [Comparison(reader, reader.arrange(source)) for reader in results]
+    identity = SourceIdentity(comparisons[0].layout, progress=False)
+    compare_with_source(comparisons, identity.surveyor)
+    for comparison, result in zip(comparisons, results.values()):
         result.problems += comparison.problems
         result.notes += comparison.notes
-        try:
-            identity.record()  # A build and its source may hold the same damage.
-        except OrcaError as error:
-            result.problems.append(str(error))
-            return
-        made_from = reader.manifest.source if reader.manifest else None
-        if made_from and made_from.checksum and not identity.has_weights_of(made_from):
-            result.problems.append(f"it was made from other weights than this source's: those of {made_from.name}")
-
-    def _identity(self, layout: Layout, family: Family) -> SourceIdentity:
-        key = (layout.source.store.revision, family.model_dump_json())
-        return self._identities.setdefault(key, SourceIdentity(layout, progress=False))
+        if problem := _problem_with_source(comparison.reader, identity):
+            result.problems.append(problem)
 
 
-def _verify_build(folder: Path, checker: _SourceChecker | None) -> Verification:
-    result = Verification(folder)
+def _problem_with_source(reader: BuildReader, identity: SourceIdentity) -> str | None:
+    try:
+        identity.refuse_damage()  # A build and its source may hold the same damage.
+    except OrcaError as error:
+        return str(error)
+    made_from = reader.manifest.source if reader.manifest else None
+    if made_from and made_from.checksum and not identity.has_weights_of(made_from):
+        return f"it was made from other weights than this source's: those of {made_from.name}"
+    return None
+
+
+def _check_alone(result: Verification) -> BuildReader | None:
+    """Adds to the result what shows without the source. None if the build can't even be opened."""
+    folder = result.build
     try:
         manifest = read_manifest(folder)
         if manifest:
@@ -70,7 +81,7 @@ def _verify_build(folder: Path, checker: _SourceChecker | None) -> Verification:
         reader = BuildReader(folder)
     except OrcaError as error:
         result.problems.append(str(error))
-        return result
+        return None
     if manifest is None:
         result.notes.append("There is no OrcaSAQ manifest, so there are no checksums to check.")
     elif manifest.format > 1 and manifest.runtime is None:
@@ -81,6 +92,4 @@ def _verify_build(folder: Path, checker: _SourceChecker | None) -> Verification:
         # Other tools leave multi-token prediction layers without overrides, and no runtime loads them.
         is_never_loaded = not manifest and depth and (layer_of(key) or 0) >= depth
         (result.notes if is_never_loaded else result.problems).append(problem)
-    if checker:
-        checker.check(reader, result)
-    return result
+    return reader

@@ -1,83 +1,123 @@
-"""Comparing a build's tensors with its source's."""
+"""Comparing builds' tensors with their source's. It is read once for all of them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
+from itertools import zip_longest
 from typing import NamedTuple
-
-import numpy as np
 
 from ..artifact.naming import module_key
 from ..artifact.reader import BuildReader
 from ..artifact.rows import BuiltRows
 from ..errors import OrcaError, some
-from ..formats.dtypes import ceil_div, widen
-from ..formats.encoded import Encoded
-from ..formats.quant import Affine
 from ..formats.safetensors import Read, Span
-from ..planning.copying import find_repack
-from ..planning.entries import Entry
 from ..planning.layout import Layout
 from ..planning.roles import LINEAR_ROLES
 from ..planning.tensors import ModelTensor
-from ..results import Verification
-from ..rounding.calibration import BITS_WORTH_CORRECTING
-from ..rounding.importance import importance
-from ..rounding.kernels.matrices import as_encoded, compare, dequantize, quantize
-from ..rounding.methods import Copy, Quantize, Repack, Rounding
-from ..rounding.slabs import copy_slab, decode_slab, naming_non_finite
 from ..source.formulas import Formula
 from ..source.prefetching import serve_from
 from ..source.slabs import Slab
+from ..source.store import Store
 from ..threads import map_in_order, threads_to_read
+from .closeness import Check, choose_check
 from .survey import Surveyor, in_chunks
-
-# Weighted and calibrated rounding trade weight error for output error, up to about twice nearest's.
-ERROR_ALLOWANCE = 3.5
-# A matrix of zeros scores 1, and an unrelated one 1.4.
-MOST_RELATIVE_ERROR = 0.9
-_SCALE_PRECISION = 2**-8
-_FIRST_ROUNDED = 8  # One row in this many.
-_F16_UNDERFLOW = 128 * 2**-25  # The largest code, times what F16 can lose of a tiny BF16 scale.
-# Of the weights of a slab that is rounded again. The last bit of a column's importance can vary between machines.
-_MOST_CHANGED = 0.002
-
-_Check = Callable[[BuiltRows, Read, Read], str | None]  # With readers of the source and the build, to any fault.
 
 
 class _Batch(NamedTuple):
-    """About a chunk of one tensor, which is fetched together."""
+    """About a chunk of one build's tensor."""
 
+    comparison: "Comparison"
     tensor: ModelTensor
-    check: _Check
+    check: Check
     pieces: list[BuiltRows]
 
 
-def compare_with_source(reader: BuildReader, layout: Layout, surveyor: Surveyor | None = None) -> Verification:
-    """What is read also counts toward the `surveyor`'s checksum."""
-    result = Verification(reader.folder or Path())
-    held: dict[ModelTensor, None] = {}
-    absent = []
-    for tensor in layout.tensors:
-        forms = reader.counterparts(layout, tensor)
-        if _is_stored_as_the_runtime_holds_it(reader, layout, tensor):
-            forms = []
-        held |= dict.fromkeys(form for form in forms if form.size)
-        if not forms and layout.split(tensor):
-            absent.append(tensor)
-    lost = [tensor.name for tensor in absent if reader.manifest or _is_essential(reader, layout, tensor)]
-    if lost:
-        result.problems.append(f"the build lacks {some(lost)}")
-    elif absent:
-        result.notes.append(f"Not compared, as other tools drop or reshape them: {some(each.name for each in absent)}.")
-    faults: dict[ModelTensor, str] = {}
-    batches = _batches(reader, layout, held, faults)
-    find_fault = partial(_find_fault, reader, layout, surveyor)
-    for tensor, fault in map_in_order(find_fault, batches, threads_to_read(layout.source.store)):
-        if fault:
-            faults.setdefault(tensor, fault)
-    result.problems += [faults[tensor] for tensor in held if tensor in faults]
-    return result
+class Comparison:
+    """Of one build. Its `problems` are complete once `compare_with_source` has had it."""
+
+    def __init__(self, reader: BuildReader, layout: Layout) -> None:
+        self.reader = reader
+        self.layout = layout
+        self.notes: list[str] = []
+        self.faults: dict[ModelTensor, str] = {}
+        self.held: dict[ModelTensor, None] = {}
+        absent = []
+        for tensor in layout.tensors:
+            forms = reader.counterparts(layout, tensor)
+            if _is_stored_as_the_runtime_holds_it(reader, layout, tensor):
+                forms = []
+            self.held |= dict.fromkeys(form for form in forms if form.size)
+            if not forms and layout.split(tensor):
+                absent.append(tensor)
+        self._lost = [tensor.name for tensor in absent if reader.manifest or _is_essential(reader, layout, tensor)]
+        if absent and not self._lost:
+            self.notes.append(
+                f"Not compared, as other tools drop or reshape them: {some(each.name for each in absent)}."
+            )
+
+    @property
+    def problems(self) -> list[str]:
+        problems = [f"the build lacks {some(self._lost)}"] if self._lost else []
+        return problems + [self.faults[tensor] for tensor in self.held if tensor in self.faults]
+
+    def batches(self, tensor: ModelTensor) -> Iterator[_Batch]:
+        """A tensor that can't even be compared goes in `faults`."""
+        try:
+            check = choose_check(self.reader, self.layout, tensor)
+            pieces = (piece for rows in self.reader.rows(tensor) for piece in rows.pieces())
+            for some_pieces in in_chunks((piece, piece.part.span.nbytes) for piece in pieces):
+                yield _Batch(self, tensor, check, some_pieces)
+        except OrcaError as error:
+            self.faults[tensor] = str(error)
+
+
+def compare_with_source(comparisons: Sequence[Comparison], surveyor: Surveyor | None = None) -> None:
+    """They all have the same source. What is read also counts toward the `surveyor`'s checksum."""
+    store = comparisons[0].layout.source.store
+    find_faults = partial(_find_faults, store, surveyor)
+    for found in map_in_order(find_faults, _side_by_side(comparisons), threads_to_read(store)):
+        for batch, fault in found:
+            batch.comparison.faults.setdefault(batch.tensor, fault)
+
+
+def _side_by_side(comparisons: Iterable[Comparison]) -> Iterator[list[_Batch]]:
+    """Each build's batch for the same rows of a tensor."""
+    streams_by_name = defaultdict(list)
+    for comparison in comparisons:
+        for tensor in comparison.held:
+            streams_by_name[tensor.name].append(comparison.batches(tensor))
+    for streams in streams_by_name.values():
+        for batches in zip_longest(*streams):
+            yield list(filter(None, batches))
+
+
+def _find_faults(store: Store, surveyor: Surveyor | None, batches: list[_Batch]) -> list[tuple[_Batch, str]]:
+    pieces = [piece for batch in batches for piece in batch.pieces]
+    read = store.prefetch({span for piece in pieces for span in _source_spans(piece)})
+    return [(batch, fault) for batch in batches if (fault := _first_fault(batch, read, surveyor))]
+
+
+def _first_fault(batch: _Batch, read: Read, surveyor: Surveyor | None) -> str | None:
+    read_build = batch.comparison.reader.checkpoint.store.read
+    try:
+        for piece in batch.pieces:
+            read_piece = serve_from({span: memoryview(read(span)) for span in _source_spans(piece)})
+            if fault := batch.check(piece, read_piece, read_build):
+                return f"{batch.tensor.name} differs from {_place_of(piece.part)}: {fault}"
+            if surveyor and isinstance(piece.part, Slab):
+                surveyor.add([piece.part], read_piece)
+    except OrcaError as error:
+        return str(error)
+    return None
+
+
+def _source_spans(piece: BuiltRows) -> list[Span]:
+    return [piece.part.span, *piece.part.side_spans()]
+
+
+def _place_of(slab: Slab | Formula) -> str:
+    name = slab.weight.stored.name
+    return f"{name} at row {slab.rows[0]}" if isinstance(slab, Slab) else f"what the runtime makes of {name}"
 
 
 def _is_stored_as_the_runtime_holds_it(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
@@ -89,147 +129,3 @@ def _is_stored_as_the_runtime_holds_it(reader: BuildReader, layout: Layout, tens
 def _is_essential(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
     is_fused = module_key(layout.fused_path(tensor)) in reader.modules
     return tensor.is_matrix and tensor.role in LINEAR_ROLES and not is_fused and not layout.is_mtp(tensor.name)
-
-
-def _entry_in(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> Entry:
-    """What the build did to the tensor. If it doesn't say how it rounded, it may have used data."""
-    dtype = reader.dtype(tensor)
-    quant = reader.quant(tensor)
-    if quant is None:
-        return Entry(tensor, Copy(dtype, tensor.add_one))
-    manifest = reader.manifest
-    repack = find_repack(layout, tensor)
-    if manifest and isinstance(repack, Repack) and repack.quant == quant:
-        return Entry(tensor, repack)
-    rounding = manifest.rounding if manifest else Rounding.CALIBRATED
-    return Entry(tensor, Quantize(quant, rounding, dtype if dtype == "F16" else "BF16"))
-
-
-def _batches(
-    reader: BuildReader, layout: Layout, tensors: Iterable[ModelTensor], faults: dict[ModelTensor, str]
-) -> Iterator[_Batch]:
-    """A tensor that can't even be compared goes in `faults`."""
-    for tensor in tensors:
-        try:
-            check = _choose_check(reader, layout, tensor)
-            pieces = (piece for rows in reader.rows(tensor) for piece in rows.pieces())
-            for some_pieces in in_chunks((piece, piece.part.span.nbytes) for piece in pieces):
-                yield _Batch(tensor, check, some_pieces)
-        except OrcaError as error:
-            faults[tensor] = str(error)
-
-
-def _choose_check(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> _Check:
-    action = _entry_in(reader, layout, tensor).action
-    if isinstance(action, Copy):
-        unchanged = "BF16" if tensor.is_encoded else tensor.source_dtype
-        if action.dtype not in (unchanged, layout.float_types.of(tensor)):
-            raise OrcaError(f"{tensor.name} is {action.dtype} in the build, but {unchanged} in the source")
-        return partial(_copy_fault, action)
-    if isinstance(action, Repack):
-        return partial(_repack_fault, layout.dtype)
-    if reader.manifest and not reader.manifest.source.checksum and not action.rounding.needs_data:
-        # Without a checksum, only rounding it again can tell this source from a fine-tune of it.
-        action = action._replace(rounding=action.rounding.in_format_1(action.quant.bits))
-        return partial(_reproduction_fault, action, _importance_in_format_1(layout, tensor))
-    if reader.manifest and action.rounding.needs_data and _makes_up_for_its_inputs(reader, layout, tensor):
-        action = action._replace(quant=action.quant._replace(bits=BITS_WORTH_CORRECTING))
-    return partial(_rounding_fault, action)
-
-
-def _find_fault(
-    reader: BuildReader, layout: Layout, surveyor: Surveyor | None, batch: _Batch
-) -> tuple[ModelTensor, str | None]:
-    tensor, check, pieces = batch
-    read = layout.source.store.prefetch(span for piece in pieces for span in _source_spans(piece))
-    try:
-        for piece in pieces:
-            read_piece = serve_from({span: memoryview(read(span)) for span in _source_spans(piece)})
-            if fault := check(piece, read_piece, reader.checkpoint.store.read):
-                return tensor, f"{tensor.name} differs from {_place_of(piece.part)}: {fault}"
-            if surveyor and isinstance(piece.part, Slab):
-                surveyor.add([piece.part], read_piece)
-    except OrcaError as error:
-        return tensor, str(error)
-    return tensor, None
-
-
-def _source_spans(piece: BuiltRows) -> list[Span]:
-    return [piece.part.span, *piece.part.side_spans()]
-
-
-def _makes_up_for_its_inputs(reader: BuildReader, layout: Layout, tensor: ModelTensor) -> bool:
-    """Such a matrix may be as far from the source as those are."""
-    if (tensor.role, tensor.projection) != ("routed", "down"):
-        return False
-    for other in layout.tensors:
-        if (other.role, other.layer) == ("routed", tensor.layer):
-            quants = [reader.quant(form) for form in reader.counterparts(layout, other)]
-            if any(quant and quant.bits <= BITS_WORTH_CORRECTING for quant in quants):
-                return True
-    return False
-
-
-def _importance_in_format_1(layout: Layout, tensor: ModelTensor) -> np.ndarray:
-    """Its search weighed all of a head's columns alike."""
-    return np.ones(tensor.shape[-1], np.float32) if tensor is layout.head else importance(layout, tensor)
-
-
-def _place_of(slab: Slab | Formula) -> str:
-    name = slab.weight.stored.name
-    return f"{name} at row {slab.rows[0]}" if isinstance(slab, Slab) else f"what the runtime makes of {name}"
-
-
-def _copy_fault(action: Copy, piece: BuiltRows, read: Read, read_build: Read) -> str | None:
-    expected = widen(copy_slab(piece.part, read, action), action.dtype)
-    return None if piece.values(read_build).tobytes() == expected.tobytes() else "its bytes changed"
-
-
-def _repack_fault(dtype: str, piece: BuiltRows, read: Read, read_build: Read) -> str | None:
-    exact = decode_slab(_slab_of(piece), read, "F32")
-    values = piece.values(read_build)
-    allowed = _F16_UNDERFLOW if dtype == "F16" else 0
-    is_exact = np.array_equal(values, exact) or np.allclose(values, exact, rtol=0, atol=allowed)  # The first is quick.
-    return None if is_exact else "it should be an exact copy, and isn't"
-
-
-def _reproduction_fault(
-    action: Quantize, column_importance: np.ndarray, piece: BuiltRows, read: Read, read_build: Read
-) -> str | None:
-    (packed,) = quantize(_slab_of(piece).encoded(read), [action], column_importance, plainly=True)
-    values = piece.values(read_build)
-    changed = np.count_nonzero(values != dequantize(packed, action.quant)) / values.size
-    return None if changed <= _MOST_CHANGED else f"{changed:.1%} of its weights aren't what {action.rounding} gives"
-
-
-def _rounding_fault(action: Quantize, piece: BuiltRows, read: Read, read_build: Read) -> str | None:
-    slab = _slab_of(piece)
-    rounded = piece.codes(read_build) if action.quant.is_affine else Encoded.unscaled(piece.values(read_build))
-    with naming_non_finite(slab.weight.stored):
-        matrix = slab.encoded(read)
-        error, length = compare(matrix, action.dtype, rounded)
-        # Some rows have less error than all do. What even that allows needs no more rounding.
-        for rows in (ceil_div(len(matrix.codes), _FIRST_ROUNDED), len(matrix.codes)):
-            allowed = _allowed_error(_nearest_error(matrix.first_rows(rows), action), length)
-            if error <= allowed:  # Written so that NaN fails.
-                return None
-    length = max(length, 1e-30)
-    return f"its error is {error / length:.1%}, and {action.quant} allows {allowed / length:.1%}"
-
-
-def _nearest_error(matrix: Encoded, action: Quantize) -> float:
-    (packed,) = quantize(matrix, [action._replace(rounding=Rounding.NEAREST)])
-    rounded = Affine(packed, action.quant) if action.quant.is_affine else as_encoded(packed, action.quant)
-    return compare(matrix, action.dtype, rounded).error
-
-
-def _allowed_error(nearest_error: float, length: float) -> float:
-    allowed = ERROR_ALLOWANCE * nearest_error + _SCALE_PRECISION * length
-    allowed = min(allowed, MOST_RELATIVE_ERROR * length)
-    return max(allowed, 1.1 * nearest_error)
-
-
-def _slab_of(piece: BuiltRows) -> Slab:
-    """A formula is only ever copied."""
-    assert isinstance(piece.part, Slab)
-    return piece.part

@@ -7,7 +7,7 @@ from ..artifact.reader import BuildReader
 from ..documents import digest
 from ..planning.layout import Layout
 from ..source.checkpoint import Checkpoint
-from .comparison import compare_with_source
+from .comparison import Comparison, compare_with_source
 from .survey import Surveyor
 
 
@@ -69,7 +69,9 @@ class SourceIdentity:
             return self.has_weights_of(record)
         # A manifest of format 1 has no checksum, so the build's own tensors must tell. Both may hold the same damage.
         self.refuse_damage()
-        return compare_with_source(build, self._layout).ok
+        comparison = Comparison(build, self._layout)
+        compare_with_source([comparison])
+        return not comparison.problems
 
     def _is_streamed_as(self, record: SourceRecord) -> bool:
         revision = self._source.streamed_revision
