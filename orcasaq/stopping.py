@@ -65,7 +65,7 @@ def result_of(future: Future[Result]) -> Result:
     return future.result()
 
 
-def abandonably(call: Callable[[], Result]) -> Result:
+def abandonably(call: Callable[[], Result], daemon: bool = True) -> Result:
     """For a call that can't be interrupted, such as a read from a silent socket. A stop leaves it to end by itself."""
     future: Future[Result] = Future()
     unwanted = threading.Event()
@@ -78,7 +78,7 @@ def abandonably(call: Callable[[], Result]) -> Result:
             future.set_exception(error)
 
     try:
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=run, daemon=daemon).start()
         return result_of(future)
     finally:
         unwanted.set()

@@ -4,12 +4,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numba.core.compiler_lock import global_compiler_lock
 
 from orcasaq.formats.dtypes import NotFinite
 from orcasaq.formats.encoded import Encoded
 from orcasaq.formats.quant import BITS, GROUP_SIZES, Affine, Packed, Quant
 from orcasaq.rounding.kernels import matrices as kernels
+from orcasaq.rounding.kernels.compiling import kernel
 from orcasaq.rounding.methods import Quantize, Rounding
+from orcasaq.stopping import Stopped, stopping_when
 
 WIDTHS = [Quant(bits, size) for bits in BITS for size in GROUP_SIZES]
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
@@ -152,3 +155,15 @@ def test_values_that_overflow_once_scaled_are_refused():
     )
     with pytest.raises(NotFinite):
         quantize(matrix, [Quant(4, 32)])
+
+
+def test_a_stop_doesnt_wait_for_the_compiler():
+    def fill(values):
+        values[0] = 7
+
+    compiled = kernel(fill)
+    values = np.zeros(1)
+    with global_compiler_lock, stopping_when(lambda: True), pytest.raises(Stopped):
+        compiled(values)
+    compiled(values)
+    assert values[0] == 7

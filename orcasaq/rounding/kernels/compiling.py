@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from numba import njit
 from numba.core.caching import FunctionCache
+
+from ...stopping import abandonably
 
 # Kernels allocate nothing, so they can do without reference counts, which are atomic and slow.
 inlined = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True)
@@ -29,9 +31,15 @@ def kernel(function: Callable[..., None]) -> Any:
     """
     function.__qualname__ += f"_{_digest_of_sources()}"
     compiled = njit(function, nogil=True, error_model="numpy", _nrt=False)
+    compiled.compile = partial(_compile_apart, compiled.compile)
     with suppress(RuntimeError):  # With no folder to write to, each run compiles it again.
         compiled._cache = _QuickCache(function)
     return compiled
+
+
+def _compile_apart(compile_for: Callable[[Any], Any], signature: Any) -> Any:
+    """It takes seconds, and Ctrl-C shouldn't wait for it. Python's exit must, or LLVM would be torn down in use."""
+    return abandonably(partial(compile_for, signature), daemon=False)
 
 
 @cache
