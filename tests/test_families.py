@@ -14,6 +14,9 @@ from mlx_lm.utils import _get_classes
 from safetensors.torch import load_file, save_file
 
 import orcasaq
+from orcasaq.planning.planner import make_plan, with_loading_checked
+from orcasaq.planning.request import Request
+from orcasaq.runtimes import process
 from tools.encode_fp8 import decode_fp8, encode_release
 
 
@@ -123,6 +126,20 @@ def test_an_architecture_the_runtime_lacks_converts_and_says_so(release, out):
     tiny.edit_config(release, model_type="brand_new_moe")
     assert "Loading is unchecked" in orcasaq.convert(release, out, progress=False)["notes"][-1]
     assert mlx_tensors(out)["model.layers.1.mlp.switch_mlp.up_proj.weight"].shape == (12, 64, 16)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("import a_missing_library", "exit code 1, after ModuleNotFoundError: No module named 'a_missing_library'"),
+        ("import os; os.kill(os.getpid(), 9)", "Killed"),
+    ],
+)
+def test_a_runtime_that_crashes_is_reported_with_its_cause(release, monkeypatch, code, cause):
+    planned = make_plan(Request(release))
+    monkeypatch.setattr(process, "_START", code)
+    monkeypatch.setattr(process, "_probe", process._Probe())
+    assert cause in with_loading_checked(planned, runtime_check=True).warnings[-1]
 
 
 def test_a_mismatch_stops_before_any_output_and_a_family_file_mends_it(release, releases, tmp_path, out):

@@ -6,11 +6,13 @@ A plan asks it several questions, so it stays until it has been idle for a momen
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 _ROOT = Path(__file__).parents[2]
 # With -P, nothing is imported from the working folder, which may be a release.
@@ -26,15 +28,17 @@ class _Probe:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._owner = 0
+        self._log: IO[bytes]
 
     def start(self) -> subprocess.Popen[bytes]:
         is_ours = self._owner == os.getpid()  # A forked child must not share its parent's pipes.
         if self._process is None or not is_ours or self._process.poll() is not None:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, _ROOT],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
+                stderr=self._log,
             )
             self._owner = os.getpid()
         return self._process
@@ -43,9 +47,17 @@ class _Probe:
         with self._lock:
             # The first try can meet a probe that is just leaving.
             answer = self._try(question) or self._try(question)
-        if not answer:
-            raise ProbeFailure("the runtime's process ended without an answer")
+            if not answer:
+                raise ProbeFailure(f"the runtime's process ended without an answer: {self._cause_of_death()}")
         return answer
+
+    def _cause_of_death(self) -> str:
+        assert self._process
+        code = self._process.returncode
+        ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return ", after ".join([str(ending), *last_words])
 
     def _try(self, question: str) -> bytes:
         process = self.start()
@@ -57,9 +69,11 @@ class _Probe:
             answer = process.stdout.readline()
         except BrokenPipeError:
             pass
+        except BaseException:  # Ctrl-C. Its answer would be taken for the next one.
+            process.kill()
+            raise
         finally:
-            if not answer:  # After Ctrl-C too, or its answer would be taken for the next one.
-                process.kill()
+            if not answer:
                 process.wait()
         return answer
 
