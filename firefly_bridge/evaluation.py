@@ -12,7 +12,7 @@ from orcasaq.artifact.evaluation import EVALUATION_PLOT, Evaluation, TextRecord,
 from orcasaq.artifact.naming import find_builds
 from orcasaq.artifact.reader import BuildReader
 from orcasaq.documents import digest, write_atomically
-from orcasaq.errors import OrcaError, some
+from orcasaq.errors import OrcaError
 from orcasaq.planning.tracing.tracer import find_layout
 from orcasaq.plots import frontier_plot
 from orcasaq.progress import tell
@@ -21,7 +21,6 @@ from orcasaq.verifying.identity import SourceIdentity
 
 from . import texts
 from .bootstrap import Estimate, estimate_mean, estimate_percentile
-from .running.binding import unused_tensors
 from .running.bookmark import Bookmark
 from .running.branches import Trial
 from .running.built import Built
@@ -109,8 +108,8 @@ def reasons_for_doubt(source_perplexity: float, runner: Runner, progress: bool) 
             f"Its perplexity is {source_perplexity:,.1f} with a vocabulary of {vocabulary:,}. "
             "Check its weights, config and tokenizer, and the text."
         )
-    if unused := unused_tensors(runner.sites, runner.layout):
-        warnings.append(f"transformers' model runs without {some(unused)}, so the figures leave that out.")
+    if runner.warning:
+        warnings.append(runner.warning)
     if progress:
         for warning in warnings:
             tell(f"Warning: {warning}")

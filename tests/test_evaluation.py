@@ -13,6 +13,7 @@ from helpers import convert, mlx_logits, torch_logits
 
 from firefly_bridge import evaluate, texts
 from firefly_bridge.evaluation import built_candidate
+from firefly_bridge.recipes.workload import Workload
 from firefly_bridge.running.measure import measure
 from firefly_bridge.running.runner import Runner
 from orcasaq import OrcaError
@@ -80,13 +81,16 @@ def test_several_builds_in_one_table_with_intervals(release, out, cli):
     assert all(result["kl_p99"] > result["kl_mean"] and result["text"]["tokens"] == 2000 for result in results)
 
 
-def test_a_tensor_that_the_model_runs_without_is_among_the_warnings(release, out):
+def test_a_tensor_that_the_model_runs_without_is_told_by_every_verb_that_runs_it(release, out, capsys):
     extra = "model.layers.1.self_attn.extra_gain"
     tiny.edit_tensors(release, lambda tensors: tensors | {extra: torch.ones(4, dtype=torch.bfloat16)})
     (out.parent / "rules.yaml").write_text("model_types: [deepseek_v3]\ntrace: never")
-    convert(release, out, family=out.parent / "rules.yaml")
+    convert(release, out, family=out.parent / "rules.yaml", rounding="calibrated", max_tokens=256, progress=True)
+    assert f"runs without {extra}" in capsys.readouterr().err
     (result,) = evaluate(out, release, max_tokens=256, progress=False, device="cpu")
     assert any(f"runs without {extra}" in warning for warning in result["warnings"])
+    Workload(str(release), out.parent / "unread.txt", "cpu").open_runner()
+    assert f"runs without {extra}" in capsys.readouterr().err
 
 
 def test_another_source_is_refused(release, out):

@@ -39,7 +39,7 @@ class FeedbackCalibrator:
         self.text = CalibrationText(
             name=corpus.name, sha256=corpus.sha256, tokens=tokens, max_tokens=max_tokens, window=window
         )
-        self.note = too_short(runner, tokens)
+        self.notes = [note for note in (runner.warning, too_short(runner, tokens)) if note]
         self.tensors = {site.tensor for site in runner.sites if _is_calibrated(site, runner)}
         self._runner = runner
         self._batches = [*opening_batches(batches, runner), *batches]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orcasaq.progress import tell
+
 from .. import texts
 from ..running.runner import Runner
 from ..running.skeleton import pick_device
@@ -26,7 +28,10 @@ class Workload:
 
     def open_runner(self, scheme_name: str | None = None) -> Runner:
         dtype = dtype_for(scheme_name, self.dtype, pick_device(self.device))
-        return Runner.open(self.model, self.device, dtype)
+        runner = Runner.open(self.model, self.device, dtype)
+        if runner.warning:
+            tell(f"Warning: {runner.warning}")
+        return runner
 
     def batches(self, runner: Runner) -> list[texts.Batch]:
         """For measuring. They are padded to full width only if padding counts."""

@@ -191,8 +191,8 @@ def _refuse_unfilled(model: Any, sites: list[Site], layout: Layout) -> None:
         raise OrcaError(f"{layout.source.store.name} lacks {some(missing)}, which transformers' model needs")
 
 
-def unused_tensors(sites: list[Site], layout: Layout) -> list[str]:
-    """Those of the decoder for which transformers' model has no place."""
+def warning_of_unused(sites: list[Site], layout: Layout) -> str | None:
+    """About the decoder's tensors for which transformers' model has no place."""
     bound: set[ModelTensor] = set()
     for site in sites:
         bound.update(site.tensors, site.forms)
@@ -201,4 +201,6 @@ def unused_tensors(sites: list[Site], layout: Layout) -> list[str]:
         is_in_decoder = tensor.layer is not None and not layout.is_mtp(tensor.name)
         if is_in_decoder and tensor not in bound and layout.split(tensor):
             unused.append(tensor.name)
-    return unused
+    if not unused:
+        return None
+    return f"transformers' model runs without {some(unused)}, so what is measured leaves that out."

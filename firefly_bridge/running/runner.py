@@ -18,7 +18,7 @@ from orcasaq.source.checkpoint import open_checkpoint
 
 from ..environment import prepare_torch
 from ..texts import Batch
-from .binding import bind_sites
+from .binding import bind_sites, warning_of_unused
 from .bookmark import Bookmark
 from .branches import Branch, Run, State, Trial, first_branches, runs_of, split, states_by_candidate
 from .budget import Budget, Workspace
@@ -53,6 +53,7 @@ class Runner:
         self.model = language_model_of(whole)
         self.layers = layers_of(self.model)
         self.sites = bind_sites(whole, layout, self.dtype, self.device)
+        self.warning = warning_of_unused(self.sites, layout)
         stack_weights = self.budget.stack_bytes // torch.float32.itemsize
         self.places = Places(self.model, self.sites, stack_weights)
         self.places.refuse_layers_over(self.budget.memory, self.dtype)

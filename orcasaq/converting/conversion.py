@@ -59,8 +59,7 @@ class Conversion:
 
         options = self.options
         calibrator = FeedbackCalibrator(plan.layout, options.calib, options.device, options.max_tokens, options.window)
-        if calibrator.note:
-            self._tell(calibrator.note)
+        self._tell(*calibrator.notes)
         return calibrator
 
     def _write(self, plan: Plan, calibrator: Calibrator | None) -> tuple[Plan, dict[str, Path]]:

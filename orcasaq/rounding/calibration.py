@@ -37,7 +37,7 @@ class Calibrator(Protocol):
     def text(self) -> CalibrationText: ...
 
     @property
-    def note(self) -> str | None:
+    def notes(self) -> Sequence[str]:
         """What to tell the user before it starts."""
 
     @property
