@@ -78,18 +78,15 @@ def _open_pull_request(
 def _commit(
     api: HfApi, repo: str, operations: Sequence[CommitOperation], message: str, parent: str, revision: str | None = None
 ) -> str:
-    tries = 0
-
-    def try_once() -> str:
-        nonlocal tries
-        tries += 1
-        if tries > 1:  # A commit that timed out may have been made all the same.
-            latest, *earlier = api.list_repo_commits(repo, revision=revision)
-            if earlier and earlier[0].commit_id == parent and latest.title == message:
-                return latest.commit_id
+    def commit() -> str:
         return api.create_commit(repo, operations, commit_message=message, revision=revision, parent_commit=parent).oid
 
-    return persistently(try_once)
+    def commit_unless_made() -> str:
+        latest, *earlier = api.list_repo_commits(repo, revision=revision)
+        is_made = earlier and earlier[0].commit_id == parent and latest.title == message
+        return latest.commit_id if is_made else commit()
+
+    return persistently(commit, again=commit_unless_made)
 
 
 def _merge(api: HfApi, repo: str, number: int) -> None:

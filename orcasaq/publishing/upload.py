@@ -56,14 +56,14 @@ def upload(api: HfApi, change: Change, public: bool) -> str:
 
 def _create(api: HfApi, target: Target, public: bool) -> str:
     """Returns its first commit. Not with exist_ok: a repo that has appeared since the check must not be written to."""
-    tries = 0
 
-    def try_once() -> None:
-        nonlocal tries
-        tries += 1
-        found = inspect_repo(api, target, public) if tries > 1 else Remote()
-        if not found.exists or found.superseded or found.kept:  # An empty one is from a try whose answer was lost.
-            api.create_repo(target.repo, private=not public)
+    def create() -> None:
+        api.create_repo(target.repo, private=not public)
 
-    persistently(try_once)
+    def create_unless_made() -> None:
+        found = inspect_repo(api, target, public)
+        if not found.exists or found.superseded or found.kept:  # An empty one is ours.
+            create()
+
+    persistently(create, again=create_unless_made)
     return head_of(api, target.repo)

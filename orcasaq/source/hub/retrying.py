@@ -32,8 +32,13 @@ _LOST_CONNECTION = (
 _resume_at = 0.0  # When the Hub asks one thread to wait, all of them do.
 
 
-def persistently(request: Callable[[], Result], patience: float | None = None) -> Result:
-    """Raises a failure that waiting can't cure, or the last one after `patience` seconds of others."""
+def persistently(
+    request: Callable[[], Result], patience: float | None = None, again: Callable[[], Result] | None = None
+) -> Result:
+    """Raises a failure that waiting can't cure, or the last one after `patience` seconds of others.
+
+    `again` takes over after the first try, for a request that may have had its effect although its answer was lost.
+    """
     global _resume_at
     patience = PATIENCE if patience is None else patience
     failing_for = 0.0
@@ -59,6 +64,7 @@ def persistently(request: Callable[[], Result], patience: float | None = None) -
             if monotonic() >= _resume_at:
                 explain_wait("")
             return result
+        request = again or request
         if asked:
             _resume_at = max(_resume_at, monotonic() + asked)
         else:
