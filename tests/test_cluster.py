@@ -1,13 +1,16 @@
 """Real scheduler and worker processes on loopback."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
 import tiny
+from distributed import Client, LocalCluster
 from helpers import contents, convert
 
 from orcasaq import OrcaError
@@ -15,7 +18,7 @@ from orcasaq.artifact.naming import JOURNAL
 from orcasaq.converting.cluster import Cluster
 from orcasaq.converting.job import Job
 from orcasaq.source.checkpoint import open_checkpoint
-from tools.loopback_hub import REPO, LoopbackHub, Reply, Request
+from tools.loopback_hub import COMMIT, REPO, LoopbackHub, Reply, Request
 from tools.sweep import line_replica
 
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -53,8 +56,6 @@ def cluster(tmp_path):
 
 
 def test_a_cluster_build_equals_a_local_one_when_a_worker_dies_midway(cluster, release, tmp_path, monkeypatch):
-    from distributed import Client
-
     address, workers = cluster
     with Client(address) as client:
         client.wait_for_workers(2, timeout=120)
@@ -102,6 +103,9 @@ def test_workers_check_what_they_stream(hub, cluster, release, out, tmp_path, cl
     hub.interfere = spoil_a_last_byte
     assert "damaged on the way" in cli(*command, code=1).stderr
     hub.interfere = lambda _, reply: reply
+    with Client(cluster[0]) as client:  # Each worker has one thread, so its cancelled task ends before this runs.
+        client.wait_for_workers(2, timeout=120)
+        client.gather([client.submit(int, workers=[worker], pure=False) for worker in client.nthreads()])
     hub.requests.clear()
     cli(*command)
     resolves = [hub.requests[Request("resolve", shard.name)] for shard in release.glob("*.safetensors")]
@@ -111,23 +115,33 @@ def test_workers_check_what_they_stream(hub, cluster, release, out, tmp_path, cl
 
 
 def test_a_norm_that_only_the_command_got_wrong_is_noticed(hub, cluster, release, out, tmp_path, cli):
+    """Although the workers have the release in their cache, which vouches for nobody's download."""
+    shutil.copytree(release, tmp_path / "hf/hub/models--acme--model/snapshots" / COMMIT)
+    cli = partial(cli, env=hub.environment(tmp_path / "the command's own"))
     norm = open_checkpoint(release).tensors["model.layers.1.post_attention_layernorm.weight"]
-    spoilt = []
 
-    def spoil_once(request, reply):
-        if request.file != norm.file or norm.start not in reply.part or spoilt:
+    def spoil_small_reads(request, reply):
+        if request.file != norm.file or norm.start not in reply.part or len(reply.part) > 10_000:
             return reply
-        spoilt.append(reply)
         data = bytearray(reply.file.read_bytes())
         data[norm.start] ^= 0x40
         return Reply(reply.status, reply.headers, bytes(data[reply.part.start : reply.part.stop]))
 
-    hub.interfere = spoil_once
+    hub.interfere = spoil_small_reads
     command = ("convert", REPO, "-o", out, "--no-runtime-check", "--scheduler", cluster[0])
     assert "two downloads" in cli(*command, code=1).stderr
+    hub.interfere = lambda _, reply: reply
     cli(*command)
     convert(release, tmp_path / "local")
     assert contents(out)["model.safetensors"] == contents(tmp_path / "local")["model.safetensors"]
+
+
+def test_a_lost_scheduler_is_named(out):
+    with LocalCluster(n_workers=0, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None) as local:
+        workers = Cluster(local.scheduler_address, out)
+    workers._client.rpc.timeout = 0.1  # Of each new connection.
+    with closing(workers), pytest.raises(OrcaError, match=r"lost the scheduler at tcp://127\.0\.0\.1.*carry on"):
+        list(workers.map(int, ["1"]))
 
 
 def test_a_task_stops_when_its_job_has(cluster, out):

@@ -1,12 +1,15 @@
 """Streaming through the real huggingface_hub client, from a loopback server that has the Hub's ways and misbehaves."""
 
 import gc
+import itertools
 import json
 import os
+import pickle
 import shutil
 import threading
 import time
 import weakref
+from collections import defaultdict
 from email.utils import formatdate
 
 import pytest
@@ -17,6 +20,8 @@ from safetensors.torch import load_file, save_file
 
 import orcasaq
 from orcasaq import OrcaError
+from orcasaq.converting import resuming
+from orcasaq.converting.workers import Threads
 from orcasaq.formats.safetensors import Span
 from orcasaq.source.checkpoint import open_checkpoint
 from orcasaq.source.hub import retrying
@@ -47,17 +52,24 @@ class Clock:
 
     def __init__(self):
         self.now = 0
+        self._of_thread = threading.local()
+        self._lock = threading.Lock()
+
+    def read(self):
+        self._of_thread.seen = self.now
+        return self._of_thread.seen
 
     def pause(self, seconds):
-        end = self.now + seconds
+        """From when this thread last looked, as another may have moved the clock since."""
         time.sleep(0.001)
-        self.now = max(self.now, end)
+        with self._lock:
+            self.now = max(self.now, self._of_thread.seen + seconds)
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(retrying, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(retrying, "monotonic", clock.read)
     monkeypatch.setattr(retrying, "pause", clock.pause)
     monkeypatch.setattr(retrying, "_resume_at", 0)
     return clock
@@ -137,8 +149,10 @@ def test_several_widths_are_verified_in_the_download_that_one_takes(hub, out):
 
 
 def test_an_expired_url_is_resolved_once_more(hub, release, out, tmp_path):
+    requests = itertools.count()
+
     def expire(request, reply):
-        if hub.requests.total() == 60:
+        if next(requests) == 60:
             hub.grants.clear()
         return reply
 
@@ -432,10 +446,65 @@ def test_refusals_name_their_cause(hub, cli, flags, env, message):
     assert message in cli("plan", REPO, *flags, env=env, code=1).stderr
 
 
-def test_a_signed_url_is_never_printed(hub, cli):
-    statuses = [503]
+class Elsewhere(Threads):
+    """Like a cluster's workers, these get a copy of what they are sent."""
+
+    are_remote = True
+
+    def map(self, function, items):
+        return super().map(lambda item: pickle.loads(pickle.dumps(function))(item), items)
+
+
+def test_work_from_the_cache_still_checks_downloads_when_a_cluster_carries_on(hub, release, out, tmp_path, monkeypatch):
+    """No worker hashes the norm's shard, as all of that is done."""
+    name = "model.layers.1.post_attention_layernorm.weight"
+    index = json.loads((release / "model.safetensors.index.json").read_text())
+    shard = release / index["weight_map"][name]
+    tensors = load_file(shard)
+    save_file({name: tensors.pop(name)}, release / "norm.safetensors")
+    save_file(tensors, shard)
+    index["weight_map"][name] = "norm.safetensors"
+    (release / "model.safetensors.index.json").write_text(json.dumps(index))
+    cached = shutil.copytree(release, tmp_path / "hf/hub/models--acme--model/snapshots" / COMMIT)
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("orcasaq.converting.job.finish_build", None)
+        convert(REPO, out)
+    shutil.rmtree(cached)
+
+    norm = open_checkpoint(release).tensors[name]
+
+    def spoil(request, reply):
+        return flipped(reply, norm.start + 1, 1) if request.file == norm.file and reply.file else reply
+
+    def keep_over_a_sound_link(*arguments):
+        behave(hub)
+        kept = resuming.keep_earlier_chunks(*arguments)
+        hub.interfere = spoil
+        return kept
+
+    hub.interfere = spoil
+    monkeypatch.setattr("orcasaq.converting.converter.keep_earlier_chunks", keep_over_a_sound_link)
+    monkeypatch.setattr("orcasaq.converting.conversion.Threads", Elsewhere)
+    with pytest.raises(OrcaError, match="two downloads"):
+        convert(REPO, out)
+
+
+def test_a_weight_that_turns_to_nan_on_the_way_isnt_blamed_on_the_release(hub, release, out):
+    weight = open_checkpoint(release).tensors["model.layers.1.mlp.experts.1.up_proj.weight"]
+    offset = weight.start + 1000
+    to_nan = (release / weight.file).read_bytes()[offset] ^ 0x7F
+    hub.publishes_hashes = False  # Or the end of the shard could be noticed first.
     hub.interfere = lambda request, reply: (
-        Reply(statuses.pop() if statuses else 403) if request.kind == "storage" else reply
+        flipped(reply, offset, to_nan) if request.file == weight.file and offset in reply.part else reply
+    )
+    with pytest.raises(OrcaError, match=r"holds NaN.*damaged on the way"):
+        convert(REPO, out)
+
+
+def test_a_signed_url_is_never_printed(hub, cli):
+    statuses = defaultdict(lambda: iter([503]))  # By file.
+    hub.interfere = lambda request, reply: (
+        Reply(next(statuses[request.file], 403)) if request.kind == "storage" else reply
     )
     error = cli("plan", REPO, code=1).stderr
     assert "403" in error and "HTTP 503 from the Hub" in error

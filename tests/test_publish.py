@@ -423,6 +423,26 @@ def test_every_request_of_a_publication_is_tried_again(hub, local, publish):
     assert uploaded(hub.repos["me/tiny-4bit"]) == uploaded(hub.repos["me/other-4bit"]) == contents(local)
 
 
+def test_a_request_that_meets_silence_is_tried_again(hub, local):
+    released = threading.Event()
+    silences = [released.wait]
+    hub.before["create"] = lambda: silences and silences.pop()() and (400, {})
+    code = (
+        "import orcasaq, orcasaq.publishing.failures as failures; failures.SILENT_SECONDS = 2;"
+        f"orcasaq.publish({str(local)!r}, 'me/tiny')"
+    )
+    try:
+        subprocess.run([sys.executable, "-c", code], env=os.environ | hub.env, check=True, timeout=120)
+    finally:
+        released.set()
+    assert uploaded(hub.repos["me/tiny-4bit"]) == contents(local)
+
+
+def test_an_account_that_a_mirror_describes_oddly_doesnt_stop_a_publication(hub, local, publish):
+    hub.stored_elsewhere = [("private", None)]
+    assert publish(local)["repos"][0]["commit"]
+
+
 def test_the_free_quota_is_pointed_out_before_anything_is_uploaded(hub, local, cli):
     hub.stored_elsewhere = [("private", 100 * 10**9 - 1000), ("public", 10**12)]
     hub.before["create"] = lambda: (400, {"error": "stop here"})

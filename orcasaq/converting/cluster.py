@@ -60,9 +60,11 @@ class Cluster:
     def _wait_for_threads(self) -> int:
         try:
             self._client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
+            return max(1, sum(self._client.nthreads().values()))
         except TimeoutError:
             raise OrcaError(f"{self._address} has had no worker for {WORKER_WAIT_SECONDS} s; see their logs") from None
-        return max(1, sum(self._client.nthreads().values()))
+        except OSError as error:
+            raise OrcaError(f"lost the scheduler at {self._address}. Run the same command to carry on") from error
 
 
 class _Call:

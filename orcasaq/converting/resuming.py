@@ -14,11 +14,12 @@ from ..formats.safetensors import Span, Stored
 from ..progress import progress_bar
 from ..source.folder import Folder
 from ..source.store import Store
+from ..threads import HUB_THREADS
 from .chunks import Chunk, Chunks
 from .job import Job
 from .journal import Receipt
 from .work import inputs_crc
-from .workers import Workers
+from .workers import Threads, Workers
 
 
 class Written(NamedTuple):
@@ -51,6 +52,8 @@ def keep_earlier_chunks(job: Job, chunks: Chunks, workers: Workers, progress: bo
         return kept
     source = job.plan.layout.source
     _recall_ledgers(job)
+    if not (source.store.folder or job.source_is_unchanged):
+        workers = Threads(HUB_THREADS)  # What they download must reach this process's ledgers.
     findings = workers.map(partial(_examine, source.store), _claims(job, chunks))
     with closing(findings), progress_bar("Checking earlier work", source.nbytes, progress) as bar:
         for receipt, finding in findings:

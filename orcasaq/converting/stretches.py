@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from itertools import groupby
 from typing import NamedTuple
 
-from ..formats.safetensors import Span
+from ..errors import OrcaError
+from ..formats.safetensors import Read, Span
 from ..source.store import Store
 from ..stopping import raise_if_stopped
 from ..threads import default_threads
@@ -60,15 +60,23 @@ def convert_batch(store: Store, on_a_cluster: bool, batch: list[Stretch]) -> Out
         if running_hash:
             running_hash.add(span, read(span))
         if chunk:
-            with nullcontext() if store.folder else _cores:
-                raise_if_stopped()
-                receipts.append(convert_chunk(read, on_a_cluster, chunk))
+            convert = convert_chunk if store.local_path(file) else _convert_streamed
+            receipts.append(convert(read, on_a_cluster, chunk))
     return Outcome(
         receipts,
         awaited=max(filter(store.running_hash, files_read), default=""),
         passed=file if running_hash and reached == store.size(file) else "",
         ledgers=store.ledgers.export(files_read) if on_a_cluster else {},
     )
+
+
+def _convert_streamed(read: Read, on_a_cluster: bool, chunk: Chunk) -> Receipt:
+    with _cores:
+        raise_if_stopped()
+        try:
+            return convert_chunk(read, on_a_cluster, chunk)
+        except OrcaError as error:
+            raise OrcaError(f"{error}. It may have been damaged on the way: first run the same command again") from None
 
 
 def _whole_shard(file: str, size: int, chunks: Iterable[Chunk]) -> Iterator[Stretch]:

@@ -1,5 +1,6 @@
 """`orcasaq publish`: check everything first, then change each repo."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,8 @@ def publish_builds(
                 persistently(ModelCard(card.text).validate)
         changes.append(Change(target, remote, card))
 
-    warnings = _warnings(None if dry_run else api, changes, public)
+    with nullcontext() if dry_run else hub_errors(repo):
+        warnings = _warnings(None if dry_run else api, changes, public)
     if warnings and not dry_run:  # The notes come too late to stop.
         tell("\n".join(f"Warning: {warning}" for warning in warnings))
 

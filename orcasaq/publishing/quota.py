@@ -15,7 +15,7 @@ def quota_warning(api: HfApi | None, owner: str, new_bytes: int) -> str | None:
     """With no `api`, or a token that can't see the account, it goes by the upload alone."""
     stored = 0
     if api:
-        with suppress(*FAILURES, ValueError, KeyError):  # A mirror may answer with anything.
+        with suppress(*FAILURES, ValueError, KeyError, TypeError):  # A mirror may answer with anything.
             is_own, is_paid = persistently(lambda: _account(api, owner), FIRST_CONTACT)
             if is_paid:
                 return None

@@ -35,14 +35,14 @@ class HubRepo:
 
     folder: Path | None = None
 
-    def __init__(self, name: str, revision: str, listed: list[RepoSibling]) -> None:
+    def __init__(self, name: str, revision: str, listed: list[RepoSibling], uses_cache: bool = True) -> None:
         self.name = name
         self.revision: str | None = revision
         self.files = sorted(file.rfilename for file in listed)
         self._listed = listed
         self._sizes = {file.rfilename: file.size for file in listed if file.size is not None}
         self._published = _published_hashes(listed)
-        self._cached: dict[str, Path | None] = {}
+        self._cached: dict[str, Path | None] = {} if uses_cache else dict.fromkeys(self.files)
         self._remotes: dict[str, RemoteFile] = {}
         self._running: dict[str, RunningHash] = {}
         self.ledgers = Ledgers(self.size)
@@ -52,8 +52,8 @@ class HubRepo:
         return cls(name, str(info.sha), info.siblings or [])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A cluster's worker gets the listing alone."""
-        return HubRepo, (self.name, self.revision, self._listed)
+        """A cluster's worker gets the listing alone. It uses no cache, as others' downloads rest on its hashing."""
+        return partial(HubRepo, uses_cache=False), (self.name, self.revision, self._listed)
 
     def size(self, file: str) -> int:
         if file not in self._sizes:
