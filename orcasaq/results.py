@@ -44,7 +44,7 @@ class BuildSummary(Record):
     loaded_bytes: int | None = None
     context: int | None = None
     cache_bytes: int | None = None
-    memory_note: str | None = None  # What the runtime needs beyond the weights and the cache.
+    memory_note: str | None = None  # The family's.
     family_note: str | None = None  # What else those who run it should know.
     likely_poor: bool = False
 

@@ -93,7 +93,9 @@ def test_a_longer_context_takes_room_from_the_weights(glm, glm_for_macs):
 
 def test_a_mac_that_is_too_small_is_named_with_what_would_help(glm):
     with pytest.raises(OrcaError, match=r"fits the 96 GB Mac: the smallest loads 89\..*wired_limit_mb=92160"):
-        plan(glm, mac="96,128")
+        plan(glm, mac="96,128", context=2048)
+    with pytest.raises(OrcaError, match=r"a cache of 6\.43 GB for 32,768 tokens$"):  # Then nothing would.
+        plan(glm, mac=96)
 
 
 def test_a_tiny_glm_for_each_mac_loads_and_agrees(glm_for_macs, releases, out, monkeypatch):
@@ -173,6 +175,19 @@ def test_the_cache_is_what_the_runtime_holds_after_a_prompt(releases, out, monke
     for _ in range(512 // 64):
         model(mx.ones((1, 64), mx.int32), cache=caches)
     assert build["cache_bytes"] == pytest.approx(sum(each.nbytes for each in caches), rel=0.005)
+
+
+def test_glms_cache_includes_what_mlx_vlm_keeps_of_a_prompt(releases, out, tmp_path):
+    (build,) = convert(releases("glm5_next"), out, context=512)["builds"]
+    language = import_module("mlx_vlm.utils").load_model(out, lazy=True).language_model
+    caches = language.make_cache()
+    for _ in range(2):
+        language(mx.ones((1, 256), mx.int32), cache=caches)
+    assert build["cache_bytes"] == pytest.approx(sum(each.nbytes for each in caches), rel=0.03)
+
+    (tmp_path / "family.yaml").write_text("prompt_tokens: 0")
+    (without,) = plan(releases("glm5_next"), context=512, family=tmp_path / "family.yaml")["builds"]
+    assert without["cache_bytes"] < 0.7 * build["cache_bytes"]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ Policy = Annotated[
 Mac = Annotated[str | None, Option(metavar="GB", help="The best build for each Mac, such as 128,256.")]
 TargetSize = Annotated[str | None, Option(help="The best build under each size, such as 96GB,120GB.")]
 Context = Annotated[
-    str | None, Option(metavar="TOKENS", help="The context whose KV cache must fit too.  [default: 32768]")
+    str | None,
+    Option(metavar="TOKENS", help="The context whose KV cache must fit too.  [default: 32768, or the model's limit]"),
 ]
 GroupSize = Annotated[int | None, Option("--group-size", "--q-group-size", help="32, 64 or 128, for every matrix.")]
 Mode = Annotated[

@@ -39,7 +39,7 @@ def find_cache(layout: Layout, context: int | None) -> Cache:
     config = json.dumps(layout.inventory.runtime_config())
     for runtime in dict.fromkeys([layout.runtime, *layout.family.runtimes]):
         if stores := _ask(runtime, config):
-            return Cache(context, _total(stores, context), is_from_runtime=True)
+            return Cache(context, _total(layout, stores, context), is_from_runtime=True)
     return cache_from_config(layout, context)
 
 
@@ -50,11 +50,21 @@ def cache_from_config(layout: Layout, context: int) -> Cache:
     if not isinstance(kinds, list):
         kinds = ["full_attention"] * layout.depth
     stores = [_described_store(source, str(kind)) for kind in kinds[: layout.depth]]
-    return Cache(context, _total(stores, context), is_from_runtime=False)
+    return Cache(context, _total(layout, stores, context), is_from_runtime=False)
 
 
-def _total(stores: list[_Store], context: int) -> int:
-    return round(sum(store.nbytes(context) for store in stores))
+def _total(layout: Layout, stores: list[_Store], context: int) -> int:
+    kept = round(sum(store.nbytes(context) for store in stores))
+    return kept + min(context, layout.family.prompt_tokens) * _expanded_token_bytes(layout)
+
+
+def _expanded_token_bytes(layout: Layout) -> int:
+    """Every head's keys and values, which a runtime may keep beside the latent ones to read a prompt faster."""
+    values = 0
+    for name, weight in layout.weights.items():
+        if name.endswith("kv_b_proj.weight") and not layout.is_mtp(name):
+            values += weight.shape[0]
+    return values * _VALUE_BYTES
 
 
 @lru_cache(maxsize=4)

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, field_validator
 
 from ...documents import Strict, read_yaml
 from ...errors import OrcaError
@@ -55,6 +55,7 @@ class Family(Strict):
     drop: Pattern = None
     note: Annotated[str | None, BeforeValidator(_none_if_null)] = None
     memory_note: Annotated[str | None, BeforeValidator(_none_if_null)] = None
+    prompt_tokens: NonNegativeInt = 0
     stack_as: Literal["switch_mlp", "experts"] = "switch_mlp"
     keep_mtp: bool = False
     rename: Rewrites = {}

@@ -14,7 +14,7 @@ from .forward import language_model_of
 from .loading import Loader, never_evaluating, replaced
 
 # An array grows with the context if its axis of tokens has one of these lengths, which nothing else in a model has.
-_TOKENS = 7  # With over 8, mlx-vlm's GLM would also fill a buffer that is no part of its KV cache.
+_TOKENS = 7  # With over 8, mlx-vlm's GLM would also fill the buffer that `prompt_tokens` allows for.
 _CAPACITY = 1021
 _WINDOW_NAMES = ("max_size", "chunk_size", "window_size")
 
