@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orcasaq.artifact.evaluation import EVALUATION_PLOT, Evaluation, TextRecord, is_chance, write_evaluation
+from orcasaq.artifact.evaluation import (
+    EVALUATION_PLOT,
+    Evaluation,
+    TextRecord,
+    is_chance,
+    read_evaluation,
+    write_evaluation,
+)
 from orcasaq.artifact.naming import find_builds
 from orcasaq.artifact.reader import BuildReader
 from orcasaq.documents import digest, write_atomically
@@ -87,7 +94,7 @@ def evaluate_builds(
     for (place, reader), measured in zip(readers.items(), measurements):
         evaluation = summarize(measured, reference, used, runner.dtype_name, reader.tensor_bytes)
         results.append(EvaluatedBuild(place, reader, evaluation, warnings))
-    _save(results)
+    _save(results, vocabulary_size(runner), progress)
     if bookmark:
         bookmark.discard()
     return results
@@ -100,20 +107,22 @@ def built_candidate(runner: Runner, reader: BuildReader) -> Candidate:
 
 def reasons_for_doubt(source_perplexity: float, runner: Runner, progress: bool) -> list[str]:
     """About any figure that is measured against this source. With `progress`, they are also shown at once."""
-    warnings = []
-    vocabulary = vocabulary_size(runner)
-    if is_chance(source_perplexity, vocabulary):
-        warnings.append(
-            "The source itself predicts no better than chance, so figures measured against it mean nothing. "
-            f"Its perplexity is {source_perplexity:,.1f} with a vocabulary of {vocabulary:,}. "
-            "Check its weights, config and tokenizer, and the text."
-        )
-    if runner.warning:
-        warnings.append(runner.warning)
+    warnings = list(filter(None, [warning_of_chance(source_perplexity, runner), runner.warning]))
     if progress:
         for warning in warnings:
             tell(f"Warning: {warning}")
     return warnings
+
+
+def warning_of_chance(source_perplexity: float, runner: Runner) -> str | None:
+    vocabulary = vocabulary_size(runner)
+    if not is_chance(source_perplexity, vocabulary):
+        return None
+    return (
+        "The source itself predicts no better than chance, so figures measured against it mean nothing. "
+        f"Its perplexity is {source_perplexity:,.1f} with a vocabulary of {vocabulary:,}. "
+        "Check its weights, config and tokenizer, and the text."
+    )
 
 
 def summarize(
@@ -184,7 +193,7 @@ def _refuse_wrong_source(readers: Readers, is_source_of: Callable[[BuildReader],
             )
 
 
-def _save(results: list[EvaluatedBuild]) -> None:
+def _save(results: list[EvaluatedBuild], vocabulary: int, progress: bool) -> None:
     """Beside each of OrcaSAQ's own builds, where `publish` looks."""
     ours = []
     series = defaultdict(list)
@@ -198,5 +207,18 @@ def _save(results: list[EvaluatedBuild]) -> None:
         return
     plot = frontier_plot(series)
     for folder, manifest, evaluation in ours:
+        if _has_sounder_figures(folder, evaluation, vocabulary):
+            if progress:
+                tell(f"{folder} keeps its earlier figures, which are sounder than these.")
+            continue
         write_atomically(folder / EVALUATION_PLOT, plot)
         write_evaluation(folder, manifest, evaluation)
+
+
+def _has_sounder_figures(folder: Path, evaluation: Evaluation, vocabulary: int) -> bool:
+    """A quick check must not replace what the card shows, or what makes `publish` refuse the build."""
+    try:
+        earlier = read_evaluation(folder)
+    except OrcaError:  # A damaged file is better replaced.
+        return False
+    return earlier is not None and earlier.soundness(vocabulary) > evaluation.soundness(vocabulary)

@@ -93,6 +93,15 @@ def test_a_tensor_that_the_model_runs_without_is_told_by_every_verb_that_runs_it
     assert f"runs without {extra}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("check", [{"max_tokens": 64}, {"dtype": "float16"}])
+def test_a_quick_check_doesnt_replace_sounder_figures(release, out, check):
+    convert(release, out)
+    evaluate(out, release, **QUICK | check)
+    (sound,) = evaluate(out, release, **QUICK)
+    (other,) = evaluate(out, release, **QUICK | check)
+    assert read_evaluation(out).kl_mean == sound["kl_mean"] != other["kl_mean"]
+
+
 def test_another_source_is_refused(release, out):
     convert(release, out)
     copy = shutil.copytree(release, release.with_name("renamed"))

@@ -104,6 +104,12 @@ def test_reports_agree_with_firefly(dense, files, run, arguments):
     assert_covers(run(ours, *arguments), run(firefly, *arguments))
 
 
+def test_a_bar_against_a_source_that_only_guesses_gets_a_warning(dense, files):
+    arguments = ["quant-recipe", "-m", dense, "-i", files.unpadded, "--scheme", "mlx4", "--eval", files.eval, *RUN]
+    result = CliRunner().invoke(ours, [*map(str, arguments), "--accuracy-bar", "rel:1"], catch_exceptions=False)
+    assert "Warning: The source itself predicts no better than chance" in result.output
+
+
 def test_padding_is_masked_unless_included(dense, files, run):
     arguments = ("quant-sensitivity", "-m", dense, "--scheme", "int8wo", *RUN, "-i")
     included = run(ours, *arguments, files.padded, "--include-padding")

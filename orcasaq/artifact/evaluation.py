@@ -41,6 +41,11 @@ class Evaluation(Record):
     def has_collapsed(self) -> bool:
         return not self.kl_mean <= COLLAPSED_KL  # Written so that NaN counts.
 
+    def soundness(self, vocabulary_size: int) -> tuple[bool, ...]:
+        """To rank two evaluations of one build by."""
+        is_meaningful = not is_chance(self.source_perplexity, vocabulary_size)
+        return is_meaningful, self.kl_mean_interval is not None, self.dtype == "float32"
+
 
 def is_chance(perplexity: float, vocabulary_size: int) -> bool:
     """Guessing evenly gives the vocabulary's size. Figures against a source that is near it, or worse, mean nothing."""

@@ -72,6 +72,7 @@ def quant_recipe(
     report_json: options.ReportJson = None,
 ) -> None:
     """Find which units to keep in high precision: a recovery curve, or the fewest that meet a bar."""
+    from firefly_bridge.evaluation import warning_of_chance
     from firefly_bridge.recipes.bar import Bar
     from firefly_bridge.recipes.experiment import Experiment
     from firefly_bridge.recipes.exports import Exports
@@ -98,6 +99,8 @@ def quant_recipe(
         judge = make_metric(experiment.runner, metric, evaluation, eval_max_length)
         report = meet_bar(experiment, strategy, bar, judge, max_measurements, treatments, exports)
         say(f"{report['metric']}: {report['baseline_metric']:.4g} in float, and the bar is {report['threshold']:.4g}")
+        if metric == "perplexity" and (warning := warning_of_chance(report["baseline_metric"], experiment.runner)):
+            say(f"Warning: {warning}")
     else:
         report = recovery_curve(experiment, strategy, ks, recovery_target, max_measurements, treatments, exports)
         say(f"All quantized: {report['full_quant_divergence']:.2%} divergence")
