@@ -45,7 +45,7 @@ def test_one_command_states_its_cost_and_leaves_all_that_publish_needs(out, cli)
     (repo,) = orcasaq.publish(out, "me/x", dry_run=True)["repos"]
     assert {PAGE, "orcasaq-eval.json"} < set(repo["files"])
     assert not any(name.startswith("orcasaq-audit/") for name in repo["files"])
-    assert f"[an audit]({PAGE})" in repo["card"] and "Not measured" not in repo["card"]
+    assert f"[An audit]({PAGE})" in repo["card"] and "Not measured" not in repo["card"]
     assert str(TRAINED.parent) not in (out / PAGE).read_text()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
@@ -188,3 +189,11 @@ def test_mtp_layers_have_a_row_and_can_be_left_out(releases, tmp_path, out):
 def test_bad_options(releases, arguments, message):
     with pytest.raises(OrcaError, match=message):
         plan(releases(), **arguments)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_manuals_policy_suits_dense_and_sparse_models(releases, tmp_path, family):
+    page = (Path(__file__).parents[1] / "docs/policies.md").read_text()
+    (tmp_path / "mine.yaml").write_text(page.partition("```yaml")[2].partition("```")[0])
+    (build,) = plan(releases(family), policy=tmp_path / "mine.yaml")["builds"]
+    assert {row["bits"] for row in build["roles"] if row["role"] == "attention"} == {6, None}

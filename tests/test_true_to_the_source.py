@@ -25,6 +25,7 @@ from mlx_lm.utils import load_model
 import orcasaq
 from orcasaq import OrcaError
 from orcasaq.artifact.manifest import read_manifest
+from orcasaq.source.folder import Folder
 from tools.synthetic import write_release
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -61,15 +62,18 @@ def test_a_stored_head_that_equals_the_embedding_is_dropped(releases, tmp_path, 
     assert config_of(out)["tie_word_embeddings"] is True
 
 
-def test_a_stored_head_that_differs_between_the_samples_is_refused(releases, tmp_path, out, monkeypatch):
+def test_a_stored_head_that_differs_between_the_samples_is_kept_if_it_is_on_disk(releases, tmp_path, out, monkeypatch):
     monkeypatch.setattr("orcasaq.planning.tied_head._SAMPLE_BYTES", 256)
     source = copy_of(releases, tmp_path, "qwen3")
     tiny.edit_tensors(
         source, lambda tensors: tensors | {"lm_head.weight": tensors[EMBEDDING].index_fill(0, torch.tensor(3), 1)}
     )
-    with pytest.raises(OrcaError, match=r"lm_head\.weight differs from .* Set tie_word_embeddings to false"):
+    with monkeypatch.context() as patch, pytest.raises(OrcaError, match=r"lm_head\.weight differs from .* Download"):
+        patch.setattr(Folder, "local_path", lambda *_: None)  # As if it were streamed.
         convert(source, out)
     assert not (out / "config.json").exists()
+    assert any("lm_head differs" in note for note in convert(source, out, force=True)["notes"])
+    orcasaq.verify(out, source)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_moe", "qwen3_next", "mixtral", "mimo_v2_flash", "qwen2_moe"])

@@ -45,6 +45,9 @@ class TensorIndex:
             selected.append(_union(list(map(self.named, rule.pattern))))
         return set.intersection(*sorted(selected, key=len))
 
+    def has_any(self, roles: tuple[str, ...]) -> bool:
+        return bool(self._in_roles(roles, ()))
+
     def in_layers(self, text: str) -> Tensors:
         wanted = layer_range(text, self._depth)
         first = bisect_left(self._layers, wanted.start)

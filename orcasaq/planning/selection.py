@@ -123,6 +123,8 @@ class Selection:
         return self._is_eligible(tensor) and tensor not in self.kept_float
 
     def _find_fault(self, rule: Rule) -> str | None:
+        if not self._index.has_any(rule.role):  # One policy may serve dense and sparse models.
+            return None
         matched = self._index.matching(rule) & self._in_build
         if not rule.keep_float:  # That alone means something for other tensors too.
             matched &= self._matrices

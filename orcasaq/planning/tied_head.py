@@ -3,10 +3,12 @@
 transformers uses the stored head if the two differ, and the MLX runtimes never do. So the bytes decide.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
-from ..formats.safetensors import Span, Stored
+from ..formats.safetensors import Read, Span, Stored
 from ..source.checkpoint import Checkpoint
+from ..source.slabs import SLAB_BYTES
 from .roles import layer_of, role_of
 
 TIE_KEY = "tie_word_embeddings"
@@ -17,7 +19,7 @@ _SAMPLE_BYTES = 128 << 10
 class StoredPair(NamedTuple):
     head: Stored
     embedding: Stored
-    look_alike: bool  # By samples. A survey of the source settles it.
+    look_alike: bool  # Of a streamed source, by samples. A survey settles it.
 
 
 def find_stored_pair(source: Checkpoint) -> StoredPair | None:
@@ -44,8 +46,18 @@ def find_stored_pair(source: Checkpoint) -> StoredPair | None:
 
 
 def _look_alike(source: Checkpoint, head: Stored, embedding: Stored) -> bool:
-    is_stored_alike = (head.dtype, head.shape) == (embedding.dtype, embedding.shape)
-    return is_stored_alike and source.read_all(_samples(head)) == source.read_all(_samples(embedding))
+    store = source.store
+    if (head.dtype, head.shape) != (embedding.dtype, embedding.shape):
+        return False
+    if store.local_path(head.file) and store.local_path(embedding.file):
+        return _are_equal(store.read, head.span, embedding.span)
+    return source.read_all(_samples(head)) == source.read_all(_samples(embedding))
+
+
+@lru_cache(maxsize=1)  # A plan may arrange its source several times.
+def _are_equal(read: Read, one: Span, other: Span) -> bool:
+    parts = zip(one.cut(SLAB_BYTES), other.cut(SLAB_BYTES))
+    return all(read(part) == read(its_like) for part, its_like in parts)
 
 
 def _samples(tensor: Stored) -> list[Span]:

@@ -27,7 +27,7 @@ def recipe_section(width: Width, prefix: str) -> Iterator[str]:
     yield f"Policy {policy_name}, {text(manifest.rounding)} rounding, OrcaSAQ {text(manifest.orcasaq)}."
     yield table(("Role", "Bits", "Group", "Source tensors", "Size"), map(_role_row, manifest.summary.roles))
     if width.has_audit:
-        yield f"Its widths were chosen by [an audit]({prefix}{AUDIT_PAGE}) of the source."
+        yield f"[An audit]({prefix}{AUDIT_PAGE}) of the source chose between the policy's widths and fitted ones."
     if not width.hub_source:
         yield f"The source was a local folder named {text(manifest.source.name)}."
     if calibration := manifest.calibration:

@@ -65,7 +65,7 @@ class Survey:
         if pair and pair.look_alike and self.checksums.crc(pair.head) != self.checksums.crc(pair.embedding):
             raise OrcaError(
                 f"{pair.head} differs from {pair.embedding.name} in a few rows, so transformers would use it. "
-                "Set tie_word_embeddings to false in the source's config.json, and start again"
+                "Download the release, and convert that with --force: it is then compared whole, and kept"
             )
         tensors = layout.source.tensors
         return digest([(name, self.checksums.crc(tensors[name])) for name in sorted(tensors)])
