@@ -8,6 +8,7 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run one process a core.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or transformers, as the oracle, would download kernels on a GPU.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # The oracles crash on the decades that users of mirrors set.
 
 
 @pytest.fixture(scope="session")

@@ -145,8 +145,8 @@ def test_a_second_process_another_job_and_a_users_own_figures(out, monkeypatch):
         best(TRAINED, out, 3)
     assert contents(out) == before
     best(TRAINED, out, 4)
-    evaluate(out, TRAINED, max_tokens=300, progress=False)
-    assert best(TRAINED, out, 4)["builds"][0]["evaluation"]["text"]["tokens"] == 300
+    evaluate(out, TRAINED, max_tokens=1400, progress=False)  # Enough for intervals, or it wouldn't be saved.
+    assert best(TRAINED, out, 4)["builds"][0]["evaluation"]["text"]["tokens"] == 1400
 
 
 def test_a_group_size_holds_in_the_fit(release, out, monkeypatch):

@@ -952,7 +952,8 @@ def test_a_published_build_is_evaluated_by_its_id_on_text_from_a_dataset(hub, bu
     text = json.dumps({"prompt": "Say something.", "completion": "Something, at some length."}).encode()
     hub.repos["me/chats"] = Repo({"data/test.jsonl": text})
     address = "hf://datasets/me/chats/data/test.jsonl"
-    run = cli("eval", "me/tiny-4bit", "--source", releases(), "--text", address, "--json", env=hub.env)
+    behind_a_mirror = hub.env | {"HF_HUB_ETAG_TIMEOUT": "1500000000"}
+    run = cli("eval", "me/tiny-4bit", "--source", releases(), "--text", address, "--json", env=behind_a_mirror)
     (found,) = json.loads(run.stdout)["builds"]
     (tmp_path / "test.jsonl").write_bytes(text)
     local = shutil.copytree(built / "4bit", tmp_path / "local")

@@ -14,6 +14,8 @@ import typer
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
+from orcasaq.source.hub.retrying import limit_etag_timeout
+
 FP8_MAX = 448.0
 BLOCK = (128, 128)
 SCALE_SUFFIX = "_scale_inv"
@@ -88,6 +90,7 @@ def encode_release(
 ) -> None:
     folder = Path(source)
     if not folder.is_dir():
+        limit_etag_timeout()
         folder = Path(snapshot_download(source, ignore_patterns=["*/*"]))
     out.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():

@@ -10,7 +10,7 @@ from huggingface_hub import constants, hf_hub_download
 from orcasaq.documents import digest
 from orcasaq.errors import OrcaError
 from orcasaq.source.hub.failures import FAILURES, describe_failure, keep_secrets_out_of_retry_warnings
-from orcasaq.source.hub.retrying import FIRST_CONTACT, persistently
+from orcasaq.source.hub.retrying import FIRST_CONTACT, limit_etag_timeout, persistently
 
 from .files import MAX_FILE_BYTES, SUFFIXES, Contents, read_file, refuse_too_large
 from .samples import Sample, plain
@@ -98,6 +98,7 @@ def _download(address: str) -> Path:
         raise OrcaError(f"{address} is not a file of a dataset, such as hf://datasets/OWNER/NAME/train.jsonl")
     fetch = partial(hf_hub_download, match["repo"], match["file"], revision=match["revision"], repo_type="dataset")
     keep_secrets_out_of_retry_warnings()
+    limit_etag_timeout()
     try:
         if not constants.HF_HUB_OFFLINE:
             listed: Any = persistently(partial(fetch, dry_run=True), FIRST_CONTACT)

@@ -6,7 +6,7 @@ from email.utils import parsedate_to_datetime
 from time import monotonic, time
 from typing import Any
 
-from huggingface_hub import errors, utils
+from huggingface_hub import constants, errors, utils
 
 from ...progress import explain_wait
 from ...stopping import Result, abandonably, pause
@@ -30,6 +30,11 @@ _LOST_CONNECTION = (
 )
 
 _resume_at = 0.0  # When the Hub asks one thread to wait, all of them do.
+
+
+def limit_etag_timeout() -> None:
+    """Before a download into the Hub's cache. Users of mirrors set it to decades, and a socket can't wait so long."""
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, PATIENCE)
 
 
 def persistently(
