@@ -6,7 +6,7 @@ DEMO_MODEL := ibm-granite/granite-3.1-1b-a400m-instruct
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "$(PYTHON) is Python %s, and OrcaSAQ needs 3.11 or later. Name another: make PYTHON=python3.12" % sys.version.split()[0] or 0)'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "$(PYTHON) is Python %s, and OrcaSAQ needs 3.14 or later. Name another: make PYTHON=python3.15" % sys.version.split()[0] or 0)'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

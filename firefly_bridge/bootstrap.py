@@ -33,13 +33,13 @@ class Estimate:
             return None
         return [float(low), float(high)]
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
+    def __sub__(self, other: Estimate) -> Estimate:
         return Estimate(self.value - other.value, self.resampled - other.resampled, self.windows)
 
-    def __mul__(self, factor: float) -> "Estimate":
+    def __mul__(self, factor: float) -> Estimate:
         return Estimate(self.value * factor, self.resampled * factor, self.windows)
 
-    def __truediv__(self, divisor: float) -> "Estimate":
+    def __truediv__(self, divisor: float) -> Estimate:
         return Estimate(self.value / divisor, self.resampled / divisor, self.windows)
 
 

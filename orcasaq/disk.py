@@ -41,7 +41,7 @@ def try_to_lock(descriptor: int) -> bool:
     try:
         if not _if_supported(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
             _if_supported(fcntl.lockf, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
+    except BlockingIOError, PermissionError:
         return False
     return True
 

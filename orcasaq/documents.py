@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -15,8 +15,6 @@ MAX_YAML_BYTES = 1_000_000
 MAX_YAML_ALIASES = 1000
 MAX_YAML_VALUES = 500_000  # With every alias written out. No file within MAX_YAML_BYTES has more without them.
 MAX_JSON_DEPTH = 64
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class Strict(BaseModel):
@@ -66,7 +64,7 @@ class _Loader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path, schema: type[Model]) -> Model:
+def read_yaml[Model: BaseModel](path: Path, schema: type[Model]) -> Model:
     with path.open("rb") as file:
         text = file.read(MAX_YAML_BYTES + 1)
     if len(text) > MAX_YAML_BYTES:
@@ -83,7 +81,7 @@ def read_yaml(path: Path, schema: type[Model]) -> Model:
     return validate(data, schema, str(path))
 
 
-def validate(data: Any, schema: type[Model], origin: str) -> Model:
+def validate[Model: BaseModel](data: Any, schema: type[Model], origin: str) -> Model:
     """Names the first fault and where it is, counting list items from 1."""
     if not isinstance(data, dict):
         examples = ", ".join(list(schema.model_fields)[:3])

@@ -53,7 +53,7 @@ def frontier_plot(
     return image.getvalue()
 
 
-def _draw_line(axes: "Axes", points: Sequence[Point], marker: str) -> "Line2D":
+def _draw_line(axes: Axes, points: Sequence[Point], marker: str) -> Line2D:
     sizes, errors, _ = zip(*sorted(points))
     (line,) = axes.plot(sizes, errors, marker=marker)
     for size, error, label in points:

@@ -9,9 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 POLL_SECONDS = 0.1
 _of_this_thread = threading.local()
@@ -57,7 +54,7 @@ def pause(seconds: float) -> None:
         time.sleep(min(left, POLL_SECONDS))
 
 
-def result_of(future: Future[Result]) -> Result:
+def result_of[Result](future: Future[Result]) -> Result:
     """Use it for `Future.result`. Python notices a Ctrl-C that comes just as a wait begins only when that wait ends."""
     while not future.done():
         raise_if_stopped()
@@ -65,7 +62,7 @@ def result_of(future: Future[Result]) -> Result:
     return future.result()
 
 
-def abandonably(call: Callable[[], Result], daemon: bool = True) -> Result:
+def abandonably[Result](call: Callable[[], Result], daemon: bool = True) -> Result:
     """For a call that can't be interrupted, such as a read from a silent socket. A stop leaves it to end by itself."""
     future: Future[Result] = Future()
     unwanted = threading.Event()

@@ -4,31 +4,26 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
-from typing import TypeVar
 
 from .source.store import Store
-from .stopping import Pool, Result, result_of
-
-Item = TypeVar("Item")
+from .stopping import Pool, result_of
 
 HUB_THREADS = 8  # Each holds one chunk of the download in memory.
 
 
 def default_threads() -> int:
     """One for each core that this process may use."""
-    if hasattr(os, "sched_getaffinity"):  # Not on macOS.
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def threads_to_read(store: Store) -> int:
     return default_threads() if store.folder else HUB_THREADS
 
 
-def map_in_order(
+def map_in_order[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, queued_per_thread: int = 32
-) -> Generator[Result, None, None]:
-    """Unlike `Executor.map`, it takes items only as they are needed. Closing it waits for the threads to stop."""
+) -> Generator[Result]:
+    """Like `Executor.map` with a `buffersize`, but Ctrl-C ends its waits. Closing it waits for the threads to stop."""
     queued: deque[Future[Result]] = deque()
     with Pool(threads) as pool:
         for item in items:

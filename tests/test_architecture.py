@@ -1,6 +1,7 @@
 """What docs/architecture.md promises about the code itself."""
 
 import ast
+import inspect
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import firefly_bridge
 import orcasaq
 
 ROOT = Path(orcasaq.__file__).parent.parent
@@ -68,6 +70,11 @@ assert not changed and threading.active_count() == before[1], changed
 import orcasaq
 assert all(callable(getattr(orcasaq, name)) for name in orcasaq.__all__)
 """)
+
+
+@pytest.mark.parametrize("function", [orcasaq.plan, orcasaq.convert, orcasaq.verify, firefly_bridge.audit])
+def test_a_public_function_shows_its_signature(function):
+    assert "source" in inspect.signature(function).parameters
 
 
 def test_the_kernel_cache_follows_every_kernel_file(tmp_path):

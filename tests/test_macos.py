@@ -125,5 +125,5 @@ def test_make_names_a_python_that_is_too_old(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     command = ["make", f"PYTHON={sys.executable}", "setup"]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert "is Python 3.9.6, and OrcaSAQ needs 3.11" in result.stderr
+    assert "is Python 3.9.6, and OrcaSAQ needs 3.14" in result.stderr
     assert result.returncode and not (tmp_path / ".venv").exists()

@@ -72,7 +72,7 @@ class LoopbackHub:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @contextmanager
-    def serving(self) -> Iterator["LoopbackHub"]:
+    def serving(self) -> Iterator[LoopbackHub]:
         """The Hub and its storage have different ports, and so are different origins."""
         with ExitStack() as stack:
             urls = []

@@ -54,7 +54,7 @@ class _SavedScore(Record):
     perplexity: float
 
     @classmethod
-    def of(cls, measurement: Measurement) -> "_SavedScore":
+    def of(cls, measurement: Measurement) -> _SavedScore:
         windows = [(float(kl.mean(dtype=np.float64)), len(kl)) for kl in measurement.kl]
         return cls(windows=windows, divergence=measurement.divergence, perplexity=measurement.perplexity)
 

@@ -15,7 +15,7 @@ class Bar(NamedTuple):
     value: float
 
     @classmethod
-    def parse(cls, text: str) -> "Bar":
+    def parse(cls, text: str) -> Bar:
         mode, _, number = text.lower().partition(":")
         mode = mode.strip()
         try:

@@ -21,11 +21,11 @@ class State(NamedTuple):
     embedded: Any = None  # The embedding's output, which some models feed to every layer.
     earlier: tuple[Any, ...] = ()  # The outputs before the last, for a model that draws on them.
 
-    def of_the_layer(self) -> "State":
+    def of_the_layer(self) -> State:
         """Without what is older. Branches that have parted go on sharing that, so it is never copied."""
         return State(self.output, self.shared)
 
-    def after(self, before: "State") -> "State":
+    def after(self, before: State) -> State:
         return self._replace(embedded=before.embedded, earlier=before.earlier)
 
 

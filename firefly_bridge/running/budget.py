@@ -26,7 +26,7 @@ class Budget(NamedTuple):
     logit_values: int  # That are computed at once.
 
     @classmethod
-    def of(cls, device: torch.device) -> "Budget":
+    def of(cls, device: torch.device) -> Budget:
         memory = _memory_of(device)
         has_own_memory = device.type == "cuda"  # Otherwise the system and the page cache need their part.
         return cls(

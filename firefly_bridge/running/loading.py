@@ -76,7 +76,7 @@ class Loader:
                 weights[site, variant] = variant.load(order)
         return weights
 
-    def stream(self, parcels: Iterable[Parcel], most_ahead: int) -> Generator[Delivery, None, None]:
+    def stream(self, parcels: Iterable[Parcel], most_ahead: int) -> Generator[Delivery]:
         """In order. Up to `most_ahead` are under way, as many as the budget holds, and always the next one."""
         threads = min(_MOST_THREADS, threads_to_read(self._layout.source.store))
         queued: deque[tuple[Future[Delivery], int]] = deque()

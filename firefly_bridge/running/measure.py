@@ -52,7 +52,7 @@ class _Prediction(NamedTuple):
     likeliest: Tensor  # [windows, positions]
 
     @classmethod
-    def of(cls, logits: Tensor) -> "_Prediction":
+    def of(cls, logits: Tensor) -> _Prediction:
         log_probabilities = logits.float().log_softmax(-1)
         return cls(log_probabilities, log_probabilities.exp(), log_probabilities.argmax(-1))
 

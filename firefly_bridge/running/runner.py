@@ -31,7 +31,7 @@ from .skeleton import hollow_model, language_model_of, layers_of, load_tokenizer
 from .stepping import Stepper
 from .turns import Turn
 from .variants import SOURCE, Candidate
-from .watching import W, Watch, Watched, seen_by_one
+from .watching import Watch, Watched, Watcher, seen_by_one
 
 _NO_WATCH: Watch[Any] = Watch((), lambda *_: None)
 
@@ -63,9 +63,7 @@ class Runner:
         self._holdings = Holdings()
 
     @classmethod
-    def open(
-        cls, source: str | Path, device: str = "auto", dtype: str = "auto", revision: str | None = None
-    ) -> "Runner":
+    def open(cls, source: str | Path, device: str = "auto", dtype: str = "auto", revision: str | None = None) -> Runner:
         checkpoint = open_checkpoint(source, revision)
         family = find_family(checkpoint.config["model_type"])
         return cls(find_layout(checkpoint, family), device, dtype)
@@ -96,7 +94,7 @@ class Runner:
             pass
         return [states_by_candidate(branches, number) for number in range(len(trials))]
 
-    def watch(
+    def watch[W: Watcher](
         self, batches: Sequence[Batch], watch: Watch[W], tick: Callable[[], Any] = lambda: None
     ) -> Iterator[Watched[W]]:
         """Run the source, and yield each watched matrix while it is loaded. They come layer by layer."""
@@ -135,7 +133,7 @@ class Runner:
             raise OrcaError(f"{self.device} ran out of memory; try a shorter --window, or --device cpu") from error
 
     @torch.no_grad()
-    def _stream(
+    def _stream[W: Watcher](
         self,
         trials: Sequence[Trial],
         branches: list[Branch],
@@ -204,7 +202,7 @@ class Runner:
         branches[:] = [branch for alike in groups for branch in alike]
         return [run for alike in groups for run in runs_of(alike, trials, self.budget.run_tokens)]
 
-    def _turn(self, number: int, watch: Watch[W]) -> Turn[W]:
+    def _turn[W: Watcher](self, number: int, watch: Watch[W]) -> Turn[W]:
         """A layer that runs several times is watched the last time."""
         layer = self.places.turns[number]
         runs_again = any(later is layer for later in self.places.turns[number + 1 :])

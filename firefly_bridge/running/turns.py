@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Generic
 
 import torch
 from torch import Tensor
@@ -17,11 +16,11 @@ from .sites import Site
 from .stepping import Pause, Stepper
 from .tables import Rows
 from .variants import SOURCE, Variant
-from .watching import LinearWatch, StackWatch, Traffic, W, Watch, Watched
+from .watching import LinearWatch, StackWatch, Traffic, Watch, Watched, Watcher
 
 
 @dataclass(kw_only=True)
-class Turn(Generic[W]):
+class Turn[W: Watcher]:
     number: int  # The layer's, unless the model loops over some.
     layer: Layer
     always: Sequence[Site]

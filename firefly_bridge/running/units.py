@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from orcasaq.errors import OrcaError
 
 from .runner import Runner
 from .sites import Site
-
-Key = TypeVar("Key", bound=Hashable)
 
 _PROJECTIONS = (None, "gate", "up", "down")
 
@@ -43,7 +41,7 @@ def choose_sites(sites: Iterable[Site], obstacle_of: Callable[[Site], str | None
     return chosen
 
 
-def group_sites(sites: Iterable[Site], key_of: Callable[[Site], Key]) -> dict[Key, list[Site]]:
+def group_sites[Key: Hashable](sites: Iterable[Site], key_of: Callable[[Site], Key]) -> dict[Key, list[Site]]:
     groups = defaultdict(list)
     for site in sites:
         groups[key_of(site)].append(site)

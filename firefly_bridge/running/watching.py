@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -61,10 +61,7 @@ class Watcher(Protocol):
     def add(self, seen: Seen) -> None: ...
 
 
-W = TypeVar("W", bound=Watcher)
-
-
-class Watched(NamedTuple, Generic[W]):
+class Watched[W: Watcher](NamedTuple):
     """Matrices that take the same inputs, such as gate and up, once they have seen all of the text."""
 
     stack: range  # Which of each site's matrices.
@@ -73,14 +70,14 @@ class Watched(NamedTuple, Generic[W]):
     traffic: Traffic | None = None  # If they are experts.
 
 
-class Watch(NamedTuple, Generic[W]):
+class Watch[W: Watcher](NamedTuple):
     """Which sites to watch, and how to make a watcher for some of a site's matrices."""
 
     sites: Collection[Site]
     make_watcher: Callable[[Site, range], W]
 
 
-class LinearWatch(Generic[W]):
+class LinearWatch[W: Watcher]:
     """For a layer's plain linear layers. Those that are given the very same tensor share a watcher."""
 
     def __init__(self, watch: Watch[W], sites: Sequence[Site]) -> None:
@@ -128,7 +125,7 @@ class LinearWatch(Generic[W]):
         return self._watchers[site]
 
 
-class StackWatch(Generic[W]):
+class StackWatch[W: Watcher]:
     """For one stack of a layer's experts."""
 
     def __init__(self, watch: Watch[W], sites: Sequence[Site], stack: range) -> None:

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
             "use_cache": False,
         }
 
-    def part(self, window: tuple[slice, slice]) -> "Batch":
+    def part(self, window: tuple[slice, slice]) -> Batch:
         """Some positions of some windows."""
         return Batch(self.ids[window], self.attended[window], self.mask[window], self.scored[window])
 

@@ -27,7 +27,7 @@ class SourceRecord(Record):
     config: str
     checksum: str | None = None  # Of every byte of every tensor. Format 1 has none.
 
-    def is_same_release(self, other: "SourceRecord") -> bool:
+    def is_same_release(self, other: SourceRecord) -> bool:
         checksums = {self.checksum, other.checksum} - {None}
         return self.fingerprint == other.fingerprint and self.config == other.config and len(checksums) <= 1
 

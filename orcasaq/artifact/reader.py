@@ -81,7 +81,7 @@ class BuildReader:
         choices = Choices(self.manifest.dtype, self.manifest.mtp)
         try:
             return Layout(Inventory(source, self.family, choices), self._trace)
-        except (KeyError, trace.Untraceable):
+        except KeyError, trace.Untraceable:
             name = self.folder or self.checkpoint.store.name
             raise OrcaError(f"{name} was not made from this source, whose tensors are different ones") from None
 

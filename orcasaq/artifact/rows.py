@@ -24,11 +24,11 @@ class BuiltRows(NamedTuple):
     global_scale: Stored | None
     add_one: bool
 
-    def cut(self, start: int, stop: int) -> "BuiltRows":
+    def cut(self, start: int, stop: int) -> BuiltRows:
         assert isinstance(self.part, Slab)
         return self._replace(part=self.part.cut(start, stop), row=self.row + start)
 
-    def pieces(self) -> Iterator["BuiltRows"]:
+    def pieces(self) -> Iterator[BuiltRows]:
         for row, piece in self.part.pieces():
             yield self._replace(part=piece, row=self.row + row)
 

@@ -55,7 +55,7 @@ def plan(
     _print_plan(PlanSummary.model_validate(summary), roles)
 
 
-def _print_plan(summary: "PlanSummary", roles: bool) -> None:
+def _print_plan(summary: PlanSummary, roles: bool) -> None:
     say(f"{summary.source}: {summary.model_type}, {size_text(summary.source_bytes)}")
     rows = []
     for build, alternative in zip_longest(summary.builds, summary.alternatives):
@@ -74,7 +74,7 @@ def _print_plan(summary: "PlanSummary", roles: bool) -> None:
         say(note)
 
 
-def _build_row(build: "PlannedBuild") -> tuple[str, ...]:
+def _build_row(build: PlannedBuild) -> tuple[str, ...]:
     bound = build.speed_bound
     return (
         build_label(build.name),
@@ -88,7 +88,7 @@ def _build_row(build: "PlannedBuild") -> tuple[str, ...]:
     )
 
 
-def _print_roles(build: "PlannedBuild") -> None:
+def _print_roles(build: PlannedBuild) -> None:
     say(f"\n{build_label(build.name)}, policy {build.policy}")
     print_table(("Role", "Source tensors", "Bits", "Group", "How", "Size"), map(_role_row, build.roles))
     say(f"Total: {size_text(build.tensor_bytes)} ({build.tensor_bytes:,} bytes)")
@@ -98,7 +98,7 @@ def _print_roles(build: "PlannedBuild") -> None:
         say(f"{outcome}, {size_text(remark.bytes)}: {remark.reason} ({some(remark.tensors, 1)})")
 
 
-def _role_row(role: "RoleSummary") -> tuple[object, ...]:
+def _role_row(role: RoleSummary) -> tuple[object, ...]:
     how = ""
     if role.mode:
         how = f"{'copied as' if role.copied else 'rounded to'} {role.mode}"

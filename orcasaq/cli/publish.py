@@ -47,20 +47,20 @@ def publish(
         say(note)
 
 
-def _print_planned(published: "PublishedRepo") -> None:
+def _print_planned(published: PublishedRepo) -> None:
     say(f"Would publish {published.repo}: {_totals(published)}")
     rows = [(name, size_text(count)) for name, count in published.files.items()]
     print_table(("File", "Size"), rows)
 
 
-def _print_uploaded(published: "PublishedRepo") -> None:
+def _print_uploaded(published: PublishedRepo) -> None:
     line = f"Published {published.url}: {_totals(published)}"
     if published.deleted:
         line += f"; deleted {len(published.deleted):,} of the earlier files"
     say(line)
 
 
-def _totals(published: "PublishedRepo") -> str:
+def _totals(published: PublishedRepo) -> str:
     visibility = "public" if published.public else "private"
     total_bytes = sum(published.files.values())
     return f"{visibility}, {len(published.files):,} files, {size_text(total_bytes)}"

@@ -12,7 +12,6 @@ from distributed import Client, KilledWorker, get_worker
 from ..artifact.naming import JOURNAL
 from ..errors import OrcaError
 from ..stopping import stopping_when
-from ..threads import Item, Result
 
 CONNECT_SECONDS = 10
 WORKER_WAIT_SECONDS = 120
@@ -36,7 +35,7 @@ class Cluster:
     def close(self) -> None:
         self._client.close()
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+    def map[Item, Result](self, function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
         executor = self._client.get_executor(pure=False)
         our_version = version("orcasaq")
         queued: deque[Future[Result]] = deque()
@@ -52,7 +51,7 @@ class Cluster:
         finally:
             executor.shutdown(wait=False)
 
-    def _result(self, future: Future[Result]) -> Result:
+    def _result[Result](self, future: Future[Result]) -> Result:
         while not wait([future], _POLL_SECONDS).done:
             self._wait_for_threads()
         return future.result()

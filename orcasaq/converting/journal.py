@@ -99,7 +99,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     """None for a line that a kill or a full disk tore."""
     try:
         return dict(json.loads(line)) if line.endswith(b"\n") else None
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None
 
 

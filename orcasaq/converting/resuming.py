@@ -103,7 +103,7 @@ def is_on_disk(written: Written) -> bool:
             for start, stop in written.checksums.shares[tensor.name].ranges():
                 span = Span(tensor.file, tensor.start + start, tensor.start + stop)
                 found.add(tensor, start, span.nbytes, crc_of(store, span))
-    except (FileNotFoundError, OrcaError):  # Deleted, or cut short.
+    except FileNotFoundError, OrcaError:  # Deleted, or cut short.
         return False
     return found == written.checksums
 

@@ -25,7 +25,7 @@ class Output(NamedTuple):
     stored: tuple[Stored, ...]
 
     @classmethod
-    def of(cls, build: Build, entry: Entry, folder: Path) -> "Output":
+    def of(cls, build: Build, entry: Entry, folder: Path) -> Output:
         stored = build.stored(entry)
         return cls(build.name, str(folder / stored[0].file), entry.action, stored)
 
@@ -46,7 +46,7 @@ class Writer:
         self.written: dict[str, Checksums] = {}
         self._descriptors: dict[str, int] = {}
 
-    def __enter__(self) -> "Writer":
+    def __enter__(self) -> Writer:
         return self
 
     def __exit__(self, *_: object) -> None:

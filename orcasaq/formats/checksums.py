@@ -36,7 +36,7 @@ class Checksums:
         shifted = zlib_ng.crc32_combine(crc, 0, bytes_after) if bytes_after else crc
         self._combine(tensor.name, shifted, {offset, offset + length}, length)
 
-    def update(self, other: "Checksums") -> None:
+    def update(self, other: Checksums) -> None:
         for name, share in other.shares.items():
             self._combine(name, share.crc, share.edges, share.nbytes)
 

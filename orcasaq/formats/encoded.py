@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
     blocks: np.ndarray  # [columns]
 
     @classmethod
-    def unscaled(cls, values: np.ndarray, dtype: str = "F32") -> "Encoded":
+    def unscaled(cls, values: np.ndarray, dtype: str = "F32") -> Encoded:
         rows, columns = values.shape
         return cls(values, dtype, np.ones((1, rows), np.float32), np.zeros(columns, np.int64))
 
@@ -39,7 +39,7 @@ class Encoded(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return len(self.codes), len(self.blocks)
 
-    def first_rows(self, count: int) -> "Encoded":
+    def first_rows(self, count: int) -> Encoded:
         return self._replace(codes=self.codes[:count], scales=self.scales[:, :count])
 
 

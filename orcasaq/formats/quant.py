@@ -64,12 +64,12 @@ class Quant(NamedTuple):
     mode: str = AFFINE
 
     @classmethod
-    def of_mode(cls, mode: str) -> "Quant":
+    def of_mode(cls, mode: str) -> Quant:
         """A float mode has one width and one group size."""
         return cls(FLOAT_MODES[mode].bits, FLOAT_MODES[mode].group_size, mode)
 
     @classmethod
-    def from_config(cls, entry: dict[str, Any]) -> "Quant":
+    def from_config(cls, entry: dict[str, Any]) -> Quant:
         """What an entry leaves out is MLX's own default, not the top-level value. Nothing is checked."""
         given = {key: value for key, value in entry.items() if value is not None}
         mode = str(given.get("mode", AFFINE))
@@ -118,7 +118,7 @@ class Quant(NamedTuple):
         bytes_per_group = 2 + 2 if self.is_affine else 1
         return 4 * self.words(weights) + bytes_per_group * self.groups(weights)
 
-    def fitted_to(self, columns: int) -> "Quant | None":
+    def fitted_to(self, columns: int) -> Quant | None:
         """With the largest group, no larger than this one, that divides a row."""
         if not self.is_affine:
             return self if columns % min(GROUP_SIZES) == 0 else None

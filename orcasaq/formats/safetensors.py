@@ -24,7 +24,7 @@ class Span(NamedTuple):
     def nbytes(self) -> int:
         return self.stop - self.start
 
-    def cut(self, size: int) -> list["Span"]:
+    def cut(self, size: int) -> list[Span]:
         starts = range(self.start, self.stop, size)
         return [Span(self.file, start, min(start + size, self.stop)) for start in starts]
 
@@ -91,7 +91,7 @@ class Shard(NamedTuple):
     tensors: list[Stored]
 
     @classmethod
-    def lay_out(cls, file: str, specs: Iterable[TensorSpec], tag: str = "pt") -> "Shard":
+    def lay_out(cls, file: str, specs: Iterable[TensorSpec], tag: str = "pt") -> Shard:
         entries: dict[str, Any] = {"__metadata__": {"format": tag}}
         tensors = []
         end = 0

@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     remark: str = ""
 
     @classmethod
-    def copied(cls, layout: Layout, tensor: ModelTensor, remark: str = "") -> "Entry":
+    def copied(cls, layout: Layout, tensor: ModelTensor, remark: str = "") -> Entry:
         return cls(tensor, Copy(layout.float_types.of(tensor), tensor.add_one), remark)
 
     @property

@@ -35,7 +35,7 @@ class Build:
     target: str | None = None  # Its name, if it was made for a Mac or a size.
 
     @classmethod
-    def at(cls, selection: Selection, bits: int, rounding: Rounding) -> "Build":
+    def at(cls, selection: Selection, bits: int, rounding: Rounding) -> Build:
         return cls(selection.layout, selection.policy, bits, selection.entries(bits, rounding))
 
     @property
@@ -48,7 +48,7 @@ class Build:
         used = {entry.action.rounding for entry in self.entries if isinstance(entry.action, Quantize)}
         return Rounding.costliest(used)
 
-    def calibrating(self, tensors: Collection[ModelTensor]) -> "Build":
+    def calibrating(self, tensors: Collection[ModelTensor]) -> Build:
         """The same build, with calibrated rounding for those of these tensors that it rounds to a grid."""
         entries = []
         for entry in self.entries:
@@ -140,5 +140,5 @@ class Plan:
     runtime: str | None = None  # The one that was seen to load the builds.
     checked: tuple[RuntimeRecord, ...] = ()
 
-    def calibrating(self, tensors: Collection[ModelTensor]) -> "Plan":
+    def calibrating(self, tensors: Collection[ModelTensor]) -> Plan:
         return replace(self, builds=tuple(build.calibrating(tensors) for build in self.builds))

@@ -138,7 +138,7 @@ class Policy(Strict):
             return Quant.of_mode(self.mode)
         return affine
 
-    def extended_by(self, child: "Policy") -> "Policy":
+    def extended_by(self, child: Policy) -> Policy:
         """The child, with this policy's rules before its own, and this policy's settings where it gives none."""
         inherited = {
             "extends": None,

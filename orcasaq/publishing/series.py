@@ -16,7 +16,7 @@ class Series(NamedTuple):
     words: dict[str, str]  # By build name: the word as the user wrote it, for the build that it stands for.
 
     @classmethod
-    def of(cls, repo: str, build_names: list[str]) -> "Series":
+    def of(cls, repo: str, build_names: list[str]) -> Series:
         """A word of another kind than the builds' names, such as 128GB beside 4bit, is part of the model's name."""
         kinds = {_is_in_bits(name) for name in build_names}
         found = _WIDTH_IN_NAME.finditer(repo, repo.index("/") + 1)

@@ -16,18 +16,18 @@ class Rounding(StrEnum):
     CALIBRATED = "calibrated"
 
     @classmethod
-    def parse(cls, name: str) -> "Rounding":
+    def parse(cls, name: str) -> Rounding:
         try:
             return cls(name)
         except ValueError:
             raise OrcaError(f"rounding must be one of {', '.join(cls)}, not {name}") from None
 
-    def in_format_1(self, bits: int) -> "Rounding":
+    def in_format_1(self, bits: int) -> Rounding:
         """What a build of that format has at this width. It never searched at 2."""
         return Rounding.NEAREST if self is Rounding.SEARCH and bits == 2 else self
 
     @classmethod
-    def costliest(cls, used: Iterable["Rounding"]) -> "Rounding":
+    def costliest(cls, used: Iterable[Rounding]) -> Rounding:
         return max(used, key=list(cls).index, default=cls.NEAREST)
 
     @property
@@ -40,7 +40,7 @@ class Rounding(StrEnum):
         return self is not Rounding.NEAREST
 
     @property
-    def without_data(self) -> "Rounding":
+    def without_data(self) -> Rounding:
         """What a matrix gets if calibration doesn't reach it."""
         return Rounding.SEARCH if self.needs_data else self
 

@@ -46,7 +46,7 @@ class Step(Protocol):
     @property
     def argument(self) -> Any: ...
     @property
-    def inputs(self) -> tuple["Step", ...]: ...
+    def inputs(self) -> tuple[Step, ...]: ...
 
 
 class Formula(NamedTuple):
@@ -73,7 +73,7 @@ class Formula(NamedTuple):
             spans += operand.side_spans()
         return spans
 
-    def pieces(self, slabs_each: int = 1) -> Iterator[tuple[int, "Formula"]]:
+    def pieces(self, slabs_each: int = 1) -> Iterator[tuple[int, Formula]]:
         yield 0, self
 
     def evaluate(self, values_of: Callable[[Slab], np.ndarray]) -> np.ndarray:

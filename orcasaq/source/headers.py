@@ -56,7 +56,7 @@ def _parse_entry(name: str, entry: Any, file: str, data_start: int) -> Stored:
         start, stop = entry["data_offsets"]
         if not isinstance(dtype, str) or len(shape) > _MAX_AXES or not all(map(_is_count, (*shape, start, stop))):
             raise ValueError
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise OrcaError(f"{file}: {name} has a malformed header entry") from None
     tensor = Stored(name, dtype, shape, file, data_start + start)
     if dtype not in DTYPES:

@@ -64,7 +64,7 @@ def read_license(store: Store) -> dict[str, str]:
     try:
         lines = re.findall(rb"(?m)^license(?:_name|_link)?:.*$", front_matter)
         fields = dict(yaml.safe_load(b"\n".join(lines)) or {})
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except yaml.YAMLError, ValueError, RecursionError:
         return {}
     return without_local_paths({key: value for key, value in fields.items() if isinstance(value, str)})
 

@@ -24,14 +24,14 @@ class Slab(NamedTuple):
     transposed: bool = False
 
     @classmethod
-    def whole(cls, weight: Weight) -> "Slab":
+    def whole(cls, weight: Weight) -> Slab:
         shape = weight.shape
         columns = shape[-1] if shape else 1
         rows = prod(shape[:-1]) if columns else 0
         return cls(weight, range(rows), range(columns))
 
     @classmethod
-    def of_weight(cls, weight: Weight, by_matrix: bool) -> list["Slab"]:
+    def of_weight(cls, weight: Weight, by_matrix: bool) -> list[Slab]:
         """All of it: one slab for each matrix of a stack if that is asked for or it has scales, and else one."""
         whole = cls.whole(weight)
         if len(weight.shape) < 3 or not whole.rows or not (by_matrix or weight.scales):
@@ -69,13 +69,13 @@ class Slab(NamedTuple):
         """What else must be read for its values."""
         return self.weight.scales.spans(self.covered) if self.weight.scales else []
 
-    def cut(self, start: int, stop: int) -> "Slab":
+    def cut(self, start: int, stop: int) -> Slab:
         """Rows `start` to `stop`, as they are after any transposition."""
         if self.transposed:
             return Slab(self.weight, self.rows, self.columns[start:stop], transposed=True)
         return Slab(self.weight, self.rows[start:stop], self.columns)
 
-    def pieces(self, slabs_each: int = 1) -> Iterator[tuple[int, "Slab"]]:
+    def pieces(self, slabs_each: int = 1) -> Iterator[tuple[int, Slab]]:
         """Of about that many times SLAB_BYTES, each with its first row. A transposed slab has to be read whole."""
         rows, columns = self.shape
         if not rows * columns:

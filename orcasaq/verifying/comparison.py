@@ -26,7 +26,7 @@ from .survey import Surveyor, in_chunks
 class _Batch(NamedTuple):
     """About a chunk of one build's tensor."""
 
-    comparison: "Comparison"
+    comparison: Comparison
     tensor: ModelTensor
     check: Check
     pieces: list[BuiltRows]

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -26,7 +26,6 @@ from ..threads import map_in_order, threads_to_read
 from .zeros import Dense, count_zero_rows, dense_tensors, refuse_unlikely_zeros
 
 CHUNK_BYTES = 32 << 20
-Item = TypeVar("Item")
 
 
 class Extent(NamedTuple):
@@ -53,7 +52,7 @@ class Survey:
             self._add_zero_rows(stored.name, count)
         return crc
 
-    def update(self, other: "Survey") -> None:
+    def update(self, other: Survey) -> None:
         self.checksums.update(other.checksums)
         for name, count in other.zero_rows.items():
             self._add_zero_rows(name, count)
@@ -166,7 +165,7 @@ def extents_of(stored: Stored, span: Span, dense: Dense | None) -> list[Extent]:
     return [Extent(stored, part, dense) for part in span.cut(size)]
 
 
-def in_chunks(sized_items: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
+def in_chunks[Item](sized_items: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
     """Runs of about CHUNK_BYTES, from items that each come with their size."""
     chunk = []
     filled = 0

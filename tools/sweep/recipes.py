@@ -79,7 +79,7 @@ class Recipe(_Facts):
     may_stay_float: str | None = None
     logit_limit: float = 0.005  # The relative error allowed between models that hold the same values.
 
-    def in_block_fp8(self) -> "Recipe":
+    def in_block_fp8(self) -> Recipe:
         rule = Rule(tensors=_read("architectures.yaml")["block_fp8"], encoding="fp8", is_optional=True)
         return self.model_copy(update={"form": "FP8", "encode": [rule]})
 

@@ -20,7 +20,7 @@ class _Outcome(NamedTuple):
     verdict_name: str
 
     @classmethod
-    def of(cls, report: dict[str, Any]) -> "_Outcome":
+    def of(cls, report: dict[str, Any]) -> _Outcome:
         if "bar" in report:
             return cls(report["evaluated"], report["chosen_k"], "metric", report["metric"], "Passes")
         return cls(report["curve"], report["recommended_k"], "output_divergence", "Divergence", "Recovery")

@@ -23,7 +23,7 @@ class _Step(NamedTuple):
     replacement: str | None = None
 
 
-def find_fault(family: "Family", names: list[str], max_length: int) -> str | None:
+def find_fault(family: Family, names: list[str], max_length: int) -> str | None:
     """Why the family can't be applied to these names, if it can't."""
     steps = [_Step("rename", *rewrite) for rewrite in family.rename.items()]
     steps += [_Step("trace_as", *rewrite) for rewrite in family.trace_as.items()]

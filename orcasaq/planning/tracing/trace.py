@@ -21,9 +21,9 @@ class Node(Record):
     shape: tuple[int, ...]
     dtype: str
     argument: Any = None
-    inputs: tuple["Node", ...] = ()
+    inputs: tuple[Node, ...] = ()
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator[Node]:
         yield self
         for node in self.inputs:
             yield from node.walk()

@@ -30,7 +30,7 @@ class Run(NamedTuple):
     strides: tuple[Stride, ...]
 
     @classmethod
-    def of(cls, weight: Weight, offset: int, axes: list[Axis]) -> "Run":
+    def of(cls, weight: Weight, offset: int, axes: list[Axis]) -> Run:
         """With strides that continue each other made one."""
         strides: list[Stride] = []
         for axis in axes:
@@ -68,7 +68,7 @@ class Run(NamedTuple):
             axes.insert(0, axis)
         return [left, *axes]
 
-    def sliced(self, inner_shape: tuple[int, ...], picks: list[range]) -> "Run":
+    def sliced(self, inner_shape: tuple[int, ...], picks: list[range]) -> Run:
         """`picks` has a range for the first axis, and for each inner one."""
         offset = self.offset
         axes = []

@@ -6,7 +6,7 @@ whatever the CPU has (AVX-512, AVX2, NEON). No operation is reordered, so all of
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
-Lanes: TypeAlias = Any
+type Lanes = Any
 
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)

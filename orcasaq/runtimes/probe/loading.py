@@ -42,7 +42,7 @@ class Loader:
     In both runtimes an architecture is a module with a class named Model, and one Model may hold another.
     """
 
-    _current: "Loader | None" = None
+    _current: Loader | None = None
 
     def __init__(self, runtime: str, from_files: bool) -> None:
         self.runtime = runtime

@@ -39,7 +39,7 @@ class BlockScales(NamedTuple):
     across: int  # Blocks in a row.
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], scale: Stored, block: Block) -> "BlockScales":
+    def of(cls, shape: tuple[int, ...], scale: Stored, block: Block) -> BlockScales:
         if prod(scale.shape) == 1:  # One block, even if the weight is a stack.
             shape = (prod(shape[:-1]), shape[-1])
             block = Block(*shape)

@@ -47,7 +47,7 @@ class Weight(NamedTuple):
     row_order: tuple[range, ...] = ()  # If the stored rows aren't in the model's order, the runs that put them so.
 
     @classmethod
-    def plain(cls, stored: Stored) -> "Weight":
+    def plain(cls, stored: Stored) -> Weight:
         return cls(stored.name, stored, stored.dtype)
 
     @property

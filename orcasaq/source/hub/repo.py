@@ -48,7 +48,7 @@ class HubRepo:
         self.ledgers = Ledgers(self.size)
 
     @classmethod
-    def of(cls, name: str, info: hub.ModelInfo) -> "HubRepo":
+    def of(cls, name: str, info: hub.ModelInfo) -> HubRepo:
         return cls(name, str(info.sha), info.siblings or [])
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import constants, errors, utils
 
 from ...progress import explain_wait
-from ...stopping import Result, abandonably, pause
+from ...stopping import abandonably, pause
 from .failures import describe_failure, http_status, root_of
 
 PATIENCE = 15 * 60  # Seconds with nothing but failures.
@@ -37,7 +37,7 @@ def limit_etag_timeout() -> None:
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, PATIENCE)
 
 
-def persistently(
+def persistently[Result](
     request: Callable[[], Result], patience: float | None = None, again: Callable[[], Result] | None = None
 ) -> Result:
     """Raises a failure that waiting can't cure, or the last one after `patience` seconds of others.
