@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run one process a core.
 os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or transformers, as the oracle, would download kernels on a GPU.
 os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # The oracles crash on the decades that users of mirrors set.
+gc.set_threshold(200_000)  # As the command does. torch and transformers make full collections slow.
 
 
 @pytest.fixture(scope="session")
@@ -78,6 +80,25 @@ def cli():
         result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
         assert result.returncode == code, result.stderr
         assert "Traceback" not in result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def cli_here(monkeypatch, capsys):
+    """As `cli`, in this process. A new one takes longer to import torch than a tiny model takes to run."""
+    from orcasaq.cli.app import main
+
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["orcasaq", *map(str, arguments)])
+        with pytest.raises(SystemExit) as leaving:
+            main()
+        result = subprocess.CompletedProcess(sys.argv, leaving.value.code, *capsys.readouterr())
+        assert result.returncode == code, result.stderr
         return result
 
     return run

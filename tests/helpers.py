@@ -89,13 +89,14 @@ def count_writes(monkeypatch, fail_after=None, error=None):
     return calls
 
 
-def peak_megabytes(code):
-    """Of a fresh process. A small one starts it, because a child inherits its parent's peak."""
+def peak_megabytes(*steps):
+    """Of a fresh process, after each piece of code. A small one starts it, as a child inherits its parent's peak."""
     report = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
     launch = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', sys.argv[1]]))"
-    result = subprocess.run([sys.executable, "-c", launch, f"{code}\n{report}"], capture_output=True, text=True)
+    code = "".join(f"{step}\n{report}\n" for step in steps)
+    result = subprocess.run([sys.executable, "-c", launch, code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return int(result.stdout.split()[-1]) / (1e6 if sys.platform == "darwin" else 1e3)
+    return [int(peak) / (1e6 if sys.platform == "darwin" else 1e3) for peak in result.stdout.split()]
 
 
 # The worst case, which otherwise needs bad luck: Python notes the Ctrl-C, but the main thread isn't woken by it.

@@ -58,7 +58,10 @@ def test_init_files_hold_no_logic(path):
         assert isinstance(node, ast.ImportFrom | ast.Expr) or ast.unparse(node).startswith("__all__ = ")
 
 
-def test_importing_starts_no_thread_and_sets_no_variable():
+def test_importing_starts_no_thread_and_sets_no_variable(releases, monkeypatch):
+    limits = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"}
+    for name in limits:
+        monkeypatch.delenv(name, raising=False)
     modules = [module_name(path) for path in SOURCES if path.name not in ("__main__.py", "__init__.py")]
     run(f"""
 import distributed, importlib, os, threading, torch, transformers.modeling_utils
@@ -69,6 +72,9 @@ changed = {{key for key in os.environ if os.environ[key] != before[0].get(key)}}
 assert not changed and threading.active_count() == before[1], changed
 import orcasaq
 assert all(callable(getattr(orcasaq, name)) for name in orcasaq.__all__)
+from firefly_bridge.running.runner import Runner
+Runner.open({str(releases("llama"))!r}, "cpu")
+assert {limits}.issubset(os.environ), "making a runner is what limits oneDNN"
 """)
 
 

@@ -94,10 +94,10 @@ def test_a_fit_that_doesnt_clearly_win_keeps_the_prior(out, monkeypatch):
     assert "no shared expert" in verdict(report, "shared", "down")["reason"]
 
 
-def test_the_command_fits_a_target_size_that_the_runtime_loads(releases, tmp_path, out, cli):
+def test_the_command_fits_a_target_size_that_the_runtime_loads(releases, tmp_path, out, cli_here):
     source = tmp_path / "<i>glm"
     source.symlink_to(shutil.copytree(releases("glm5_next"), tmp_path / "<b>glm"))
-    result = cli("audit", source, "-o", out, "--target-size", "900kB", "--max-tokens", 640)
+    result = cli_here("audit", source, "-o", out, "--target-size", "900kB", "--max-tokens", 640)
     assert result.stdout.startswith(f"Warning: {CHANCE}")
     assert result.stderr.index("Cost: up to") < result.stderr.index("Units") < result.stderr.index(CHANCE)
     convert(source, tmp_path / "build", policy=out / "policy.yaml")
@@ -136,7 +136,7 @@ def test_an_audit_resumes_after_its_last_layer_and_refuses_other_settings(
     assert len(numbers) == 4 + 1 and contents(out) == contents(tmp_path / "whole")
 
 
-def test_one_audit_fits_every_width_or_size_from_the_policy_that_convert_would_use(releases, tmp_path, out, cli):
+def test_one_audit_fits_every_width_or_size_from_the_policy_that_convert_would_use(releases, tmp_path, out, cli_here):
     source = releases("glm5_next")
     report = audit(source, out, "4,3", **QUICK | {"max_tokens": 256})
     assert report["prior"] == "orcasaq" and [row["file"] for row in report["builds"]] == [
@@ -155,11 +155,11 @@ def test_one_audit_fits_every_width_or_size_from_the_policy_that_convert_would_u
         assert kl_of_build(tmp_path / row["name"], source, report) == pytest.approx(points[row["chosen"]]["kl"], 1e-3)
 
     # The same folder serves other targets.
-    printed = cli("audit", source, "-o", out, "--mac", 16, "--target-size", "700kB", "--max-tokens", 256).stdout
+    printed = cli_here("audit", source, "-o", out, "--mac", 16, "--target-size", "700kB", "--max-tokens", 256).stdout
     assert read_report(out).prior == "balanced"
     for line, name in zip(printed.splitlines()[-2:], ("mac16", "700KB")):
         arguments = line.replace("OUT", str(tmp_path)).split()[1:]
-        cli(*arguments, "--no-runtime-check")
+        cli_here(*arguments, "--no-runtime-check")
         assert read_manifest(tmp_path / name).name == name
     assert sum(map(len, contents(tmp_path / "700KB").values())) <= 700_000
 

@@ -34,8 +34,8 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def test_one_command_states_its_cost_and_leaves_all_that_publish_needs(out, cli):
-    result = cli("convert", TRAINED, "-o", out, "--bits", 3, "--best", "--max-tokens", 2000, "--device", "cpu")
+def test_one_command_states_its_cost_and_leaves_all_that_publish_needs(out, cli_here):
+    result = cli_here("convert", TRAINED, "-o", out, "--bits", 3, "--best", "--max-tokens", 2000, "--device", "cpu")
     steps = ["Cost: an audit of up to", "at least 1 min", "Units and roles", "Calibrating", "Evaluating"]
     assert sorted(steps, key=result.stderr.index) == steps
     assert f"KL {read_evaluation(out).kl_mean:.4f}" in result.stdout

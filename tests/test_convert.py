@@ -194,11 +194,8 @@ def test_memory_doesnt_grow_with_the_expert_count(release, tmp_path):
     peaks = []
     for experts in (16, 256):
         write_release(tmp_path / f"{experts}", 1, experts, hidden=1024, inner=512)
-        peaks.append(
-            peak_megabytes(
-                f"import orcasaq; orcasaq.convert('{tmp_path}/{experts}', '{tmp_path}/out{experts}', threads=2)"
-            )
-        )
+        code = f"import orcasaq; orcasaq.convert('{tmp_path}/{experts}', '{tmp_path}/out{experts}', threads=2)"
+        peaks += peak_megabytes(code)
         for folder in (f"{experts}", f"out{experts}"):
             shutil.rmtree(tmp_path / folder)
     assert peaks[1] < min(peaks[0] + 30, 1000)

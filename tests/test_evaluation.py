@@ -43,7 +43,7 @@ def figures(source, build, ids):
 
 
 @pytest.mark.parametrize("maker", ["orcasaq", "mlx-lm"])
-def test_eval_agrees_with_running_the_build_in_mlx(releases, tmp_path, out, cli, maker):
+def test_eval_agrees_with_running_the_build_in_mlx(releases, tmp_path, out, cli_here, maker):
     import mlx_lm
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -53,7 +53,7 @@ def test_eval_agrees_with_running_the_build_in_mlx(releases, tmp_path, out, cli,
     else:  # It also quantizes the embedding and the router.
         mlx_lm.convert(str(source), str(out), quantize=True)
     (tmp_path / "text.txt").write_text(TEXT)
-    run = cli("eval", out, "--source", source, "--text", tmp_path / "text.txt", "--json")
+    run = cli_here("eval", out, "--source", source, "--text", tmp_path / "text.txt", "--json")
     printed = json.loads(run.stdout)
     (result,) = printed["builds"]
     assert f"Warning: {CHANCE}" in run.stderr
@@ -66,9 +66,9 @@ def test_eval_agrees_with_running_the_build_in_mlx(releases, tmp_path, out, cli,
     assert getattr(read_evaluation(out), "kl_mean", None) == (result["kl_mean"] if maker == "orcasaq" else None)
 
 
-def test_several_builds_in_one_table_with_intervals(release, out, cli):
+def test_several_builds_in_one_table_with_intervals(release, out, cli_here):
     convert(release, out, "8,4,2")
-    printed = cli("eval", out, "--source", release, "--max-tokens", 2000).stdout
+    printed = cli_here("eval", out, "--source", release, "--max-tokens", 2000).stdout
     assert printed.startswith(f"Warning: {CHANCE}")
     assert "Top-1 agreement" in printed and printed.endswith("Intervals are 95%.\n")
     results = [read_evaluation(out / f"{bits}bit").model_dump() for bits in (8, 4, 2)]
@@ -153,8 +153,8 @@ def test_intervals_need_five_windows(stored, windows, has_intervals):
     assert [result[key] is not None for key in INTERVALS] == [has_intervals] * 4
 
 
-def test_the_table_says_when_the_text_was_too_short(stored, cli):
-    run = cli("eval", stored / "build", "--source", stored / "source", "--max-tokens", 256)
+def test_the_table_says_when_the_text_was_too_short(stored, cli_here):
+    run = cli_here("eval", stored / "build", "--source", stored / "source", "--max-tokens", 256)
     assert "The text was too short for intervals" in run.stdout
     assert "[" not in run.stdout and "Warning" not in run.stdout + run.stderr
 

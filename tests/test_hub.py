@@ -295,7 +295,7 @@ def test_a_flipped_bit_never_reaches_a_finished_build(
 @pytest.mark.parametrize("ending", ["up_proj.weight_scale_inv", "post_attention_layernorm.weight"])
 def test_work_that_rests_on_a_later_shards_damage_is_done_again(hub, out, tmp_path, ending):
     release = hub.folder = tmp_path / "by-layer"
-    write_release(release, 3, 4, hidden=256, inner=128)
+    write_release(release, 3, 2, hidden=128, inner=128, vocab=256)
     first, _, last = shards_of(release)
     tensors = load_file(release / first)
     name = next(name for name in tensors if name.endswith(ending))
@@ -521,14 +521,14 @@ def test_a_finished_job_is_known_by_its_commit_and_not_downloaded_again(hub, rel
     assert hub.served.total() < 0.2 * size
 
 
-def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, tmp_path, cli):
+def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, tmp_path, cli_here):
     hub.folder = tmp_path / "wide"
     write_release(hub.folder, 2, 64, hidden=256, inner=256)
     tiny.save_tokenizer(hub.folder)
     tiny.edit_config(hub.folder, tie_word_embeddings=False)
     large = []
     hub.interfere = lambda _, reply: large.append(len(reply.part) > 20_000) or reply
-    cli("audit", REPO, "-o", out, "--max-tokens", 64, "--device", "cpu")
+    cli_here("audit", REPO, "-o", out, "--max-tokens", 64, "--device", "cpu")
     shards = list(hub.folder.glob("*.safetensors"))
     assert sum(hub.served[shard.name] for shard in shards) < 2.2 * sum(shard.stat().st_size for shard in shards)
     assert sum(large) <= 2 * 14  # In each read, of 384 matrices of experts and the rest.

@@ -138,12 +138,12 @@ def test_each_tool_reads_the_others_recipes_and_references(dense, files, run, wr
     assert_covers(found, wanted)
 
 
-def test_greedy_counts_its_measurements_and_refuses_before_any_work(dense, files, run, cli, monkeypatch):
+def test_greedy_counts_its_measurements_and_refuses_before_any_work(dense, files, run, cli_here, monkeypatch):
     assert measurement_count(210, "greedy", [1, 2, 4, 8]) == 1653
     model = ("-m", dense, "-i", files.unpadded)
     search = ("quant-recipe", *model, "--strategy", "greedy", "--k-values", "2", "--max-measurements")
     assert run(ours, *search, 8)["measurements"] == 8
-    assert "takes 8 measurements" in cli("firefly", *search, 7, code=2).stderr
+    assert "takes 8 measurements" in cli_here("firefly", *search, 7, code=2).stderr
     monkeypatch.setattr("firefly_bridge.running.loading.Loader.load", None)
     with pytest.raises(OverBudget):
         run(ours, *search, 7)

@@ -1,8 +1,5 @@
 import gc
-import os
 import shutil
-import subprocess
-import sys
 import weakref
 
 import numpy as np
@@ -125,19 +122,6 @@ def test_fp8_weights_of_an_f16_source_are_decoded_to_f16(tmp_path):
     np.testing.assert_allclose(found, transformers_logits(floats), atol=1e-4)
 
 
-def test_onednn_is_limited_by_making_a_runner_not_by_importing(releases):
-    code = f"""
-import os
-from firefly_bridge.running.runner import Runner
-limits = {{"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"}}
-assert limits.isdisjoint(os.environ)
-Runner.open({str(releases("llama"))!r}, "cpu")
-assert limits.issubset(os.environ)
-"""
-    environment = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_CAPACITY")}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
-
-
 def test_what_cant_be_measured_is_refused(release):
     tiny.edit_config(release, model_type="kimi_k2")
     assert len(Runner.open(release).layers) == 2
@@ -152,20 +136,20 @@ def test_what_cant_be_measured_is_refused(release):
 
 
 def test_memory_doesnt_grow_with_depth(tmp_path):
-    peaks = []
-    for layers in (2, 20):
+    (tmp_path / "text.txt").write_text("A short text is enough. " * 10)
+    steps = []
+    for layers in (2, 14):
         folder = tmp_path / str(layers)
         write_release(folder, layers, 8, hidden=512, inner=512)
         tiny.save_tokenizer(folder)
-        (tmp_path / "text.txt").write_text("A short text is enough. " * 10)
-        code = f"""
+        steps.append(f"""
 import orcasaq, firefly_bridge
-orcasaq.convert('{folder}', '{folder}-out', rounding='calibrated', calib='{tmp_path}/text.txt', 
+orcasaq.convert('{folder}', '{folder}-out', rounding='calibrated', calib='{tmp_path}/text.txt',
                 runtime_check=False, device='cpu')
-firefly_bridge.evaluate('{folder}-out', '{folder}', max_tokens=256, device='cpu')
-"""
-        peaks.append(peak_megabytes(code))
-    assert peaks[1] < peaks[0] + 150  # The extra layers come to 750 MB in float32.
+firefly_bridge.evaluate('{folder}-out', '{folder}', max_tokens=64, device='cpu')
+""")
+    shallow, deep = peak_megabytes(*steps)
+    assert deep < shallow + 100  # The extra layers come to 125 MB as they are stored.
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

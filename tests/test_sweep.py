@@ -75,7 +75,7 @@ def test_a_4_bit_source_is_measured_where_it_is_copied_and_where_it_is_rounded(
 
 @pytest.mark.parametrize("name", COPIED[::2])
 def test_a_4_bit_source_is_audited_and_built_from_the_fitted_policy(measurable, tmp_path, out, name):
-    audit(measurable, tmp_path / "audit", bits=3, max_tokens=1280, progress=False, device="cpu")
+    audit(measurable, tmp_path / "audit", bits=3, max_tokens=128, window=32, progress=False, device="cpu")
     (build,) = convert(measurable, out, policy=tmp_path / "audit/policy.yaml")["builds"]
     orcasaq.verify(out, measurable)
     assert all(role["bits"] <= 3 or role["copied"] for role in build["roles"] if role["role"] == "routed")
