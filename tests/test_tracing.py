@@ -3,6 +3,7 @@
 import shutil
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 import tiny
@@ -18,6 +19,8 @@ from orcasaq.planning.request import Request
 from orcasaq.planning.tracing import tracer
 from orcasaq.planning.tracing.arranging import arrange
 from orcasaq.rounding.importance import find_gain, importance
+from orcasaq.runtimes.probe.forward import run_forward
+from orcasaq.runtimes.probe.misreading import first_misread
 from tools.sweep import architecture_replica, line_replica
 
 
@@ -93,6 +96,38 @@ def test_a_weight_whose_type_the_runtime_borrows_stays_float(replicas):
     (build,) = plan(source)["builds"]
     (remark,) = [remark for remark in build["remarks"] if "take its packed weight" in remark["reason"]]
     assert {name.split(".")[-2] for name in remark["tensors"]} == {"wo", "output"}
+
+
+class Borrower(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.use = use
+        self.first = nn.QuantizedLinear(64, 64)
+        self.second = nn.QuantizedLinear(64, 64)
+
+    def __call__(self, tokens):
+        return self.use(self, mx.zeros((*tokens.shape, 64)))
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        (lambda model, x: model.second(model.first(x)), None),
+        (lambda model, x: x.astype(model.second.weight.dtype).astype(mx.float32), "second"),
+        (lambda model, x: x if model.first.weight.dtype == mx.uint32 else x.astype(model.first.weight.dtype), None),
+        (lambda model, x: x.astype(model.first.scales.dtype) * model.first.weight.shape[0], None),
+        (lambda model, x: mx.issubdtype(model.first.weight.dtype, mx.floating) or x, None),
+        (
+            lambda model, x: (
+                mx.issubdtype(model.first.weight.dtype, mx.floating) or x.astype(model.second.weight.dtype)
+            ),
+            "second",
+        ),
+    ],
+)
+def test_only_a_cast_to_a_packed_weights_type_is_a_misreading(use, expected):
+    assert first_misread(Borrower(use)) == expected
+    assert run_forward(Borrower(use)).error is None
 
 
 def test_the_forward_pass_refuses_a_plan_that_packs_such_a_weight(replicas, monkeypatch):

@@ -8,6 +8,7 @@ from mlx.utils import tree_flatten
 
 from .forward import run_forward
 from .loading import NOT_INSTALLED, Loader, describe
+from .misreading import first_misread
 
 
 def check(
@@ -30,9 +31,9 @@ def check(
 
 def _judge_forward_pass(loader: Loader) -> dict[str, Any]:
     """A fault is the build's only if the same model doesn't have it in float."""
+    if misread := first_misread(loader.model):
+        return {"outcome": "rejects", "detail": f"it takes the packed weight of {misread} for a float one"}
     built = run_forward(loader.model)
-    if built.misread:
-        return {"outcome": "rejects", "detail": f"it takes the packed weight of {min(built.misread)} for a float one"}
     if not built.error and not built.is_widened:
         return {"outcome": "loads", "ran_forward": True}
     twin = loader.make_again()

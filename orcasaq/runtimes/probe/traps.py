@@ -9,6 +9,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from .forward import ForwardPass, run_forward
+from .misreading import first_misread
 
 _ROUTER = re.compile(r"\.(gate|router)(\.|$)")
 
@@ -64,14 +65,12 @@ def _find_misread(model: Any) -> set[str]:
 
 
 def _put_back_misread(model: Any, floats: dict[str, Any]) -> tuple[set[str], ForwardPass]:
-    """A pass may stop at one such kind before it reaches another. Returns them all, and the last pass."""
+    """Returns their kinds, and a pass of the model that is left."""
     misread: set[str] = set()
-    result = run_forward(model)
-    while found := {kind_of(f"{path}.weight") for path in result.misread} - misread:
-        misread |= found
-        _put_back(model, floats, found)
-        result = run_forward(model)
-    return misread, result
+    while (path := first_misread(model)) in floats:
+        misread.add(kind_of(f"{path}.weight"))
+        _put_back(model, floats, misread)
+    return misread, run_forward(model)
 
 
 def _put_back(model: Any, modules: dict[str, Any], kinds: set[str]) -> None:
