@@ -25,6 +25,8 @@ from orcasaq.converting.workers import Threads
 from orcasaq.formats.safetensors import Span
 from orcasaq.source.checkpoint import open_checkpoint
 from orcasaq.source.hub import retrying
+from orcasaq.source.hub.repo import PART_BYTES
+from orcasaq.verifying.survey import CHUNK_BYTES
 from tools.loopback_hub import COMMIT, REPO, TAG, Limits, LoopbackHub, Reply, Request
 from tools.sweep import line_replica
 from tools.synthetic import write_release
@@ -293,7 +295,8 @@ def test_a_flipped_bit_never_reaches_a_finished_build(
 
 
 @pytest.mark.parametrize("ending", ["up_proj.weight_scale_inv", "post_attention_layernorm.weight"])
-def test_work_that_rests_on_a_later_shards_damage_is_done_again(hub, out, tmp_path, ending):
+def test_work_that_rests_on_a_later_shards_damage_is_done_again(hub, out, tmp_path, monkeypatch, ending):
+    monkeypatch.setattr("orcasaq.source.hub.repo.PART_BYTES", 100_000)
     release = hub.folder = tmp_path / "by-layer"
     write_release(release, 3, 2, hidden=128, inner=128, vocab=256)
     first, _, last = shards_of(release)
@@ -362,7 +365,7 @@ def test_a_small_file_is_checked_against_its_git_hash(hub):
 
 def test_a_resumed_job_downloads_only_the_shards_that_had_not_passed_their_check(hub, out, tmp_path):
     release = hub.folder = tmp_path / "by-layer"
-    write_release(release, 3, 8, hidden=256, inner=128)
+    write_release(release, 3, 8, hidden=128, inner=128, vocab=256)
     first, *_, last = shards_of(release)
     flip(hub, last, (release / last).stat().st_size - 1)
     with pytest.raises(OrcaError, match="damaged on the way"):
@@ -521,7 +524,9 @@ def test_a_finished_job_is_known_by_its_commit_and_not_downloaded_again(hub, rel
     assert hub.served.total() < 0.2 * size
 
 
-def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, tmp_path, cli_here):
+def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, tmp_path, cli_here, monkeypatch):
+    monkeypatch.setattr("orcasaq.source.hub.repo.PART_BYTES", PART_BYTES)
+    monkeypatch.setattr("orcasaq.verifying.survey.CHUNK_BYTES", CHUNK_BYTES)
     hub.folder = tmp_path / "wide"
     write_release(hub.folder, 2, 64, hidden=256, inner=256)
     tiny.save_tokenizer(hub.folder)
@@ -531,4 +536,4 @@ def test_an_audit_reads_a_layers_experts_from_the_hub_in_a_few_ranges(hub, out, 
     cli_here("audit", REPO, "-o", out, "--max-tokens", 64, "--device", "cpu")
     shards = list(hub.folder.glob("*.safetensors"))
     assert sum(hub.served[shard.name] for shard in shards) < 2.2 * sum(shard.stat().st_size for shard in shards)
-    assert sum(large) <= 2 * 14  # In each read, of 384 matrices of experts and the rest.
+    assert 0 < sum(large) <= 2 * 14  # In each read, of 384 matrices of experts and the rest.
