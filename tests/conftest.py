@@ -73,14 +73,18 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+def checked(result, code):
+    assert result.returncode == code, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
 @pytest.fixture(scope="session")
 def cli():
     def run(*arguments, code=0, env=None):
         command = [sys.executable, "-m", "orcasaq", *map(str, arguments)]
         result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
-        assert result.returncode == code, result.stderr
-        assert "Traceback" not in result.stderr
-        return result
+        return checked(result, code)
 
     return run
 
@@ -98,7 +102,6 @@ def cli_here(monkeypatch, capsys):
         with pytest.raises(SystemExit) as leaving:
             main()
         result = subprocess.CompletedProcess(sys.argv, leaving.value.code, *capsys.readouterr())
-        assert result.returncode == code, result.stderr
-        return result
+        return checked(result, code)
 
     return run
